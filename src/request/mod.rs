@@ -1,0 +1,3 @@
+//! What makes two requests the same.
+
+pub(crate) mod payload;

@@ -1,0 +1,120 @@
+//! The three operations that every store provides.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::StoreError;
+use crate::RecordId;
+
+/// The result of a [`Store`] call, to be awaited.
+pub type StoreFuture<'a, T> = Pin<Box<dyn Future<Output = Result<T, StoreError>> + Send + 'a>>;
+
+/// Opaque values with an expiry, and three operations that are each atomic on one record.
+///
+/// Only the store's own clock decides what has expired, and an expired record is absent. The
+/// caller sets the deadline, by dropping the future. A write may land late or twice.
+pub trait Store: Send + Sync + 'static {
+    /// Writes the value if the record is absent. Otherwise it changes nothing, not even the
+    /// expiry, and returns [`Written::Found`].
+    fn insert(&self, write: Write) -> StoreFuture<'_, Written>;
+
+    /// Reads the value together with the time that it has left.
+    fn read(&self, id: RecordId) -> StoreFuture<'_, Option<Entry>>;
+
+    /// Replaces the value and the expiry if the record holds exactly `expected`; a write with no
+    /// time to live deletes it. Otherwise it changes nothing, and returns what is there.
+    fn swap(&self, expected: Bytes, write: Write) -> StoreFuture<'_, Written>;
+}
+
+impl<S: Store + ?Sized> Store for Arc<S> {
+    fn insert(&self, write: Write) -> StoreFuture<'_, Written> {
+        (**self).insert(write)
+    }
+
+    fn read(&self, id: RecordId) -> StoreFuture<'_, Option<Entry>> {
+        (**self).read(id)
+    }
+
+    fn swap(&self, expected: Bytes, write: Write) -> StoreFuture<'_, Written> {
+        (**self).swap(expected, write)
+    }
+}
+
+/// A value to be written to a record.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Write {
+    /// The record.
+    pub id: RecordId,
+    /// Its new value.
+    pub value: Bytes,
+    /// How long the value lives: whole milliseconds, up to 2,000 years. Never zero in an insert.
+    pub ttl: Duration,
+    /// Whether the write starts new work, which runs if it succeeds.
+    ///
+    /// A claim is the write to make durable, and the first to refuse when room is short. The
+    /// other writes record work that has already begun.
+    pub is_claim: bool,
+}
+
+impl Write {
+    /// A write that starts new work.
+    pub fn claim(id: RecordId, value: Bytes, ttl: Duration) -> Self {
+        Self { is_claim: true, ..Self::new(id, value, ttl) }
+    }
+
+    /// A write that is not a claim. `ttl` is rounded up to whole milliseconds.
+    pub fn new(id: RecordId, value: Bytes, ttl: Duration) -> Self {
+        let ttl = Duration::from_millis(millis(ttl));
+        Self { id, value, ttl, is_claim: false }
+    }
+}
+
+impl fmt::Debug for Write {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Write")
+            .field("id", &self.id)
+            .field("ttl", &self.ttl)
+            .field("is_claim", &self.is_claim)
+            .finish_non_exhaustive()
+    }
+}
+
+/// How an insert or a swap ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Written {
+    /// The value was written.
+    Applied,
+    /// Nothing was written, and the record holds this.
+    Found(Bytes),
+    /// Nothing was written, because a swap found no record.
+    Absent,
+}
+
+/// A live record.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Entry {
+    /// Its value.
+    pub value: Bytes,
+    /// The time that it has left, by the store's clock.
+    pub ttl: Duration,
+}
+
+impl Entry {
+    /// A record that holds `value` for another `ttl`.
+    pub fn new(value: Bytes, ttl: Duration) -> Self {
+        Self { value, ttl }
+    }
+}
+
+/// Rounds up, so that a short time never becomes the zero that deletes.
+pub(crate) fn millis(duration: Duration) -> u64 {
+    let fraction = u64::from(duration.subsec_nanos().div_ceil(1_000_000));
+    duration.as_secs().saturating_mul(1000).saturating_add(fraction)
+}

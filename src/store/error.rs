@@ -1,0 +1,64 @@
+//! Why a store call failed, and what that says about its write.
+
+use std::borrow::Cow;
+use std::error::Error;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::BoxError;
+
+/// What a [`StoreError`] says about the write that met it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum StoreErrorKind {
+    /// The write may have landed, or may yet land. The right kind whenever in doubt.
+    Uncertain,
+    /// The write has not landed and never will: it was not sent, or the server turned it down.
+    Refused,
+    /// As [`Refused`](Self::Refused), because there is no room for the value.
+    Full,
+}
+
+/// A failed call to a store. Its [`source`](Error::source) is the driver's own error.
+#[derive(Clone, Debug)]
+pub struct StoreError(Arc<Failure>);
+
+#[derive(Debug)]
+struct Failure {
+    kind: StoreErrorKind,
+    message: Cow<'static, str>,
+    source: Option<BoxError>,
+}
+
+impl StoreError {
+    /// An error with no underlying cause. The message is logged, so keep credentials out of it.
+    pub fn new(kind: StoreErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
+        Self(Arc::new(Failure { kind, message: message.into(), source: None }))
+    }
+
+    /// An error that `source` caused.
+    pub fn with_source(
+        kind: StoreErrorKind,
+        message: impl Into<Cow<'static, str>>,
+        source: impl Into<BoxError>,
+    ) -> Self {
+        Self(Arc::new(Failure { kind, message: message.into(), source: Some(source.into()) }))
+    }
+
+    /// What the error says about the write.
+    pub fn kind(&self) -> StoreErrorKind {
+        self.0.kind
+    }
+}
+
+impl fmt::Display for StoreError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl Error for StoreError {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
