@@ -5,6 +5,7 @@ mod chore;
 mod request;
 pub mod store;
 
+pub use request::payload::{Payload, PayloadFn};
 pub use store::id::{ParseRecordIdError, RecordId};
 
 /// An error of any type, as Tower passes them.
