@@ -74,6 +74,22 @@ fn member_order_is_ignored_on_both_sides_of_the_inline_limit() {
 }
 
 #[test]
+fn repeated_names_keep_their_order_among_many_members() {
+    let object = |numbers: &[u32]| {
+        let members: Vec<_> = numbers.iter().map(|n| format!(r#""{}":{n}"#, n % 7)).collect();
+        digest(JSON, format!("{{{}}}", members.join(",")))
+    };
+    for count in [100, 5000] {
+        let mut numbers: Vec<u32> = (0..count).collect();
+        let interleaved = object(&numbers);
+        numbers.sort_by_key(|n| n % 7);
+        assert_eq!(interleaved, object(&numbers));
+        numbers.swap(0, 1);
+        assert_ne!(interleaved, object(&numbers));
+    }
+}
+
+#[test]
 fn forms_and_queries_are_compared_by_decoded_bytes() {
     let groups: &[&[&str]] = &[
         &["a=1&b=x+y", "b=x%20y&%61=%31", "&a=1&&b=x+y&"],
