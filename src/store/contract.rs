@@ -59,6 +59,10 @@ pub struct Write {
     /// A claim is the write to make durable, and the first to refuse when room is short. The
     /// other writes record work that has already begun.
     pub is_claim: bool,
+    /// Whether a crash of the store may lose the write: true of a transactional run's claim,
+    /// since its commit checks the owner.
+    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+    pub(crate) is_provisional: bool,
 }
 
 impl Write {
@@ -70,7 +74,7 @@ impl Write {
     /// A write that is not a claim. `ttl` is rounded up to whole milliseconds.
     pub fn new(id: RecordId, value: Bytes, ttl: Duration) -> Self {
         let ttl = Duration::from_millis(millis(ttl));
-        Self { id, value, ttl, is_claim: false }
+        Self { id, value, ttl, is_claim: false, is_provisional: false }
     }
 }
 

@@ -6,9 +6,19 @@ mod contract;
 mod error;
 pub(crate) mod id;
 mod memory;
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+mod sql;
 pub(crate) mod transaction;
 
 pub(crate) use contract::millis;
 pub use contract::{Entry, Store, StoreFuture, Write, Written};
 pub use error::{StoreError, StoreErrorKind};
 pub use memory::MemoryStore;
+#[cfg(feature = "mysql")]
+pub use sql::MySqlStore;
+#[cfg(feature = "postgres")]
+pub use sql::PostgresStore;
+#[cfg(feature = "sqlite")]
+pub use sql::SqliteStore;
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+pub use sql::TableNameError;

@@ -1,5 +1,10 @@
 //! Throwaway servers on loopback, for tests and benchmarks.
 
+mod mariadb;
+mod postgres;
 mod process;
+mod sql_server;
 
+pub use mariadb::MariaDb;
+pub use postgres::Postgres;
 pub use process::{Process, eventually, free_port};

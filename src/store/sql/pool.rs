@@ -1,0 +1,142 @@
+//! How the user's pool is shared between transactions and short statements.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sqlx::Pool;
+use sqlx::pool::PoolConnection;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::dialect::Dialect;
+use crate::RecordId;
+use crate::store::{StoreError, StoreErrorKind};
+
+pub(super) struct SharedPool<D: Dialect> {
+    pool: Pool<D>,
+    /// Fewer than the pool has connections, so that claims, renewals and locks still get one.
+    transactions: Arc<Semaphore>,
+    /// A fair queue for an embedded database's write lock, whose own waiters poll and can starve.
+    /// At most one transaction stands in it.
+    writer: Option<Arc<Semaphore>>,
+    /// How many transactions of this process are open, or waiting to begin, on each record.
+    open: Mutex<HashMap<RecordId, usize>>,
+}
+
+impl<D: Dialect> SharedPool<D> {
+    pub(super) fn new(pool: Pool<D>) -> Self {
+        let spare = pool.options().get_max_connections().saturating_sub(1).max(1);
+        let transactions = if D::IS_EMBEDDED { 1 } else { spare as usize };
+        Self {
+            pool,
+            transactions: Arc::new(Semaphore::new(transactions.min(Semaphore::MAX_PERMITS))),
+            writer: D::IS_EMBEDDED.then(|| Arc::new(Semaphore::new(1))),
+            open: Mutex::default(),
+        }
+    }
+
+    pub(super) fn pool(&self) -> &Pool<D> {
+        &self.pool
+    }
+
+    pub(super) async fn reader(&self) -> Result<Borrowed<D>, StoreError> {
+        let connection = self.pool.acquire().await.map_err(|error| {
+            let message = format!("cannot get a connection to {}", D::NAME);
+            StoreError::with_source(StoreErrorKind::Refused, message, error)
+        })?;
+        // An embedded database is left in order by a dropped call, and may live in its connection.
+        Ok(Borrowed { connection, is_reusable: D::IS_EMBEDDED, _writer: None })
+    }
+
+    pub(super) async fn writer(&self) -> Result<Borrowed<D>, StoreError> {
+        let writer = match &self.writer {
+            Some(queue) => Arc::clone(queue).acquire_owned().await.ok(),
+            None => None,
+        };
+        let mut borrowed = self.reader().await?;
+        borrowed._writer = writer;
+        Ok(borrowed)
+    }
+
+    /// Waits for a turn to run a transaction on `id`, which counts as open from now on.
+    pub(super) async fn turn(self: &Arc<Self>, id: RecordId) -> Turn<D> {
+        *self.open.lock().entry(id).or_default() += 1;
+        let mut turn = Turn { pool: Arc::clone(self), id, _permit: None };
+        // The semaphore is never closed.
+        turn._permit = Arc::clone(&self.transactions).acquire_owned().await.ok();
+        turn
+    }
+
+    pub(super) fn is_open(&self, id: RecordId) -> bool {
+        self.open.lock().contains_key(&id)
+    }
+}
+
+pub(super) struct Turn<D: Dialect> {
+    pool: Arc<SharedPool<D>>,
+    id: RecordId,
+    _permit: Option<OwnedSemaphorePermit>,
+}
+
+impl<D: Dialect> Drop for Turn<D> {
+    fn drop(&mut self) {
+        if let Entry::Occupied(mut count) = self.pool.open.lock().entry(self.id) {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
+        }
+    }
+}
+
+/// A connection that is closed on drop, unless it is given back.
+///
+/// Left to the pool, one whose statement is still blocked would keep its place there, and one
+/// inside a transaction would pass that on to the next borrower.
+pub(super) struct Borrowed<D: Dialect> {
+    connection: PoolConnection<D>,
+    is_reusable: bool,
+    _writer: Option<OwnedSemaphorePermit>,
+}
+
+impl<D: Dialect> Borrowed<D> {
+    pub(super) fn give_back(mut self) {
+        self.is_reusable = true;
+    }
+
+    /// Gives the connection back if the server has answered, even with an error.
+    pub(super) fn give_back_after<T>(self, result: &sqlx::Result<T>) {
+        if matches!(result, Ok(_) | Err(sqlx::Error::Database(_))) {
+            self.give_back();
+        }
+    }
+
+    /// To be called before the connection's state is changed.
+    pub(super) fn taint(&mut self) {
+        self.is_reusable = false;
+    }
+}
+
+impl<D: Dialect> Deref for Borrowed<D> {
+    type Target = D::Connection;
+
+    fn deref(&self) -> &Self::Target {
+        &self.connection
+    }
+}
+
+impl<D: Dialect> DerefMut for Borrowed<D> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.connection
+    }
+}
+
+impl<D: Dialect> Drop for Borrowed<D> {
+    fn drop(&mut self) {
+        if !self.is_reusable {
+            self.connection.close_on_drop();
+        }
+    }
+}

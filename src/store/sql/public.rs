@@ -1,0 +1,91 @@
+//! The public face that the three stores share.
+
+macro_rules! sql_store {
+    ($(#[$doc:meta])* $store:ident, $database:ty) => {
+        $(#[$doc])*
+        ///
+        /// Clones share one count of open transactions, so make one store for a pool and clone
+        /// it. Expired rows are purged in the background once the store is in use.
+        #[derive(Clone)]
+        pub struct $store(std::sync::Arc<$crate::store::sql::records::Records<$database>>);
+
+        const _: () = {
+            use std::fmt;
+            use std::sync::Arc;
+
+            use bytes::Bytes;
+            use $crate::RecordId;
+            use $crate::store::sql::pool::SharedPool;
+            use $crate::store::sql::records::Records;
+            use $crate::store::sql::table::{Table, TableNameError};
+            use $crate::store::transaction::{Begun, Transactor};
+            use $crate::store::{Entry, Store, StoreError, StoreFuture, Write, Written};
+
+            impl $store {
+                /// A store in the table `tower_once` of the pool's database.
+                pub fn new(pool: sqlx::Pool<$database>) -> Self {
+                    Self(Records::new(Arc::new(SharedPool::new(pool)), Table::default()))
+                }
+
+                /// Uses another table.
+                ///
+                /// # Errors
+                ///
+                /// Unless `name` is 1 to 48 lower-case ASCII letters, digits and underscores,
+                /// not starting with a digit, `pg_` or `sqlite_`.
+                pub fn with_table(self, name: &str) -> Result<Self, TableNameError> {
+                    Ok(Self(Records::new(Arc::clone(&self.0.pool), Table::new(name)?)))
+                }
+
+                /// The SQL that creates this store's table, for a migration tool of your own.
+                pub fn schema(&self) -> String {
+                    self.0.schema()
+                }
+
+                /// Creates the table unless it exists. Any number of instances may call this at
+                /// once.
+                ///
+                /// # Errors
+                ///
+                /// If the database cannot be reached, or does not let this user create the table.
+                pub async fn migrate(&self) -> Result<(), StoreError> {
+                    self.0.migrate().await
+                }
+            }
+
+            impl Store for $store {
+                fn insert(&self, write: Write) -> StoreFuture<'_, Written> {
+                    Box::pin(self.0.insert(write))
+                }
+
+                fn read(&self, id: RecordId) -> StoreFuture<'_, Option<Entry>> {
+                    Box::pin(self.0.read(id))
+                }
+
+                fn swap(&self, expected: Bytes, write: Write) -> StoreFuture<'_, Written> {
+                    Box::pin(async move { self.0.swap(&expected, write).await })
+                }
+            }
+
+            impl Transactor for $store {
+                fn begin(&self, id: RecordId, claimed: Bytes) -> StoreFuture<'_, Begun> {
+                    Box::pin(self.0.begin(id, claimed))
+                }
+
+                fn is_open(&self, id: RecordId) -> StoreFuture<'_, bool> {
+                    Box::pin(self.0.is_open(id))
+                }
+            }
+
+            impl fmt::Debug for $store {
+                fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                    f.debug_struct(stringify!($store))
+                        .field("table", &format_args!("{}", self.0.table))
+                        .finish_non_exhaustive()
+                }
+            }
+        };
+    };
+}
+
+pub(super) use sql_store;

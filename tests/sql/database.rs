@@ -1,0 +1,41 @@
+//! A database of one scenario's own.
+
+use sqlx::pool::PoolOptions;
+use sqlx::{AssertSqlSafe, Executor, Pool};
+
+use super::{Db, SqlStore, fresh_database};
+
+pub struct Database {
+    pub url: String,
+    /// The test's own connections, apart from those of the stores.
+    pub observer: Pool<Db>,
+    _files: Option<tempfile::TempDir>,
+}
+
+impl Database {
+    pub async fn empty() -> Self {
+        let (url, _files) = fresh_database().await;
+        Self { observer: Pool::connect_lazy(&url).unwrap(), url, _files }
+    }
+
+    pub fn pool(&self, connections: u32) -> Pool<Db> {
+        PoolOptions::new().max_connections(connections).connect_lazy(&self.url).unwrap()
+    }
+
+    /// A store with a pool of its own, as another instance has.
+    pub async fn store(&self, connections: u32) -> SqlStore {
+        let store = SqlStore::new(self.pool(connections));
+        store.migrate().await.unwrap();
+        store
+    }
+
+    pub async fn run(&self, sql: &str) {
+        self.observer.execute(AssertSqlSafe(sql)).await.unwrap();
+    }
+
+    /// Counts `rows`: a table, and perhaps a `WHERE` clause.
+    pub async fn count(&self, rows: &str) -> i64 {
+        let count = AssertSqlSafe(format!("SELECT COUNT(*) FROM {rows}"));
+        sqlx::query_scalar(count).fetch_one(&self.observer).await.unwrap()
+    }
+}

@@ -1,0 +1,26 @@
+//! The SQL stores, on real databases.
+//!
+//! Each file of scenarios is compiled once for each database, against the names that the
+//! database's module gives it.
+#![cfg(all(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+#![allow(clippy::duplicate_mod)]
+
+mod mariadb;
+mod postgres;
+mod sqlite;
+
+/// Makes a test of each named function.
+macro_rules! tests {
+    ($(#[$needs:meta])?) => {};
+    ($(#[$needs:meta])? $name:ident $(, $rest:ident)* $(,)?) => {
+        #[tokio::test(flavor = "multi_thread")]
+        $(#[$needs])?
+        async fn $name() {
+            let limit = std::time::Duration::from_secs(180);
+            tokio::time::timeout(limit, super::$name()).await.expect("the scenario hangs");
+        }
+        crate::tests!($(#[$needs])? $($rest),*);
+    };
+}
+
+use tests;
