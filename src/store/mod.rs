@@ -5,6 +5,7 @@ pub mod conformance;
 mod contract;
 mod error;
 pub(crate) mod id;
+mod lock_store;
 mod memory;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
 mod sql;
@@ -13,6 +14,7 @@ pub(crate) mod transaction;
 pub(crate) use contract::millis;
 pub use contract::{Entry, Store, StoreFuture, Write, Written};
 pub use error::{StoreError, StoreErrorKind};
+pub use lock_store::LockStore;
 pub use memory::MemoryStore;
 #[cfg(feature = "mysql")]
 pub use sql::MySqlStore;

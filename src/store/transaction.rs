@@ -1,6 +1,6 @@
 //! What a store adds so that a record can be completed in the handler's own transaction.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 
 use bytes::Bytes;
 
@@ -16,6 +16,9 @@ pub(crate) trait Transactor: Send + Sync + 'static {
 
     /// Whether a transaction holds the record's row, or is about to. It never waits for the row.
     fn is_open(&self, id: RecordId) -> StoreFuture<'_, bool>;
+
+    /// The type behind [`Transaction::connection`].
+    fn connection_type(&self) -> TypeId;
 }
 
 pub(crate) enum Begun {

@@ -75,6 +75,10 @@ macro_rules! sql_store {
                 fn is_open(&self, id: RecordId) -> StoreFuture<'_, bool> {
                     Box::pin(self.0.is_open(id))
                 }
+
+                fn connection_type(&self) -> std::any::TypeId {
+                    std::any::TypeId::of::<<$database as sqlx::Database>::Connection>()
+                }
             }
 
             impl fmt::Debug for $store {

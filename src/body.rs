@@ -1,0 +1,139 @@
+//! The body that the layers hand on, in both directions.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http_body::{Frame, SizeHint};
+use http_body_util::combinators::UnsyncBoxBody;
+use pin_project_lite::pin_project;
+
+use crate::BoxError;
+
+pin_project! {
+    /// A request or response body that has passed a layer: `B` as it was, or its buffered bytes.
+    pub struct Body<B> {
+        #[pin]
+        kind: Kind<B>,
+    }
+}
+
+pin_project! {
+    #[project = KindProjection]
+    enum Kind<B> {
+        Untouched { #[pin] body: B },
+        Buffered { data: Bytes, trailers: Option<Box<HeaderMap>> },
+        // The mutex is there only to keep `Body<B>` as `Sync` as `B` is.
+        Streamed { body: parking_lot::Mutex<UnsyncBoxBody<Bytes, BoxError>> },
+    }
+}
+
+impl<B> Body<B> {
+    pub(crate) fn untouched(body: B) -> Self {
+        Self { kind: Kind::Untouched { body } }
+    }
+
+    pub(crate) fn buffered(data: Bytes, trailers: Option<HeaderMap>) -> Self {
+        Self { kind: Kind::Buffered { data, trailers: trailers.map(Box::new) } }
+    }
+
+    pub(crate) fn streamed(
+        body: impl http_body::Body<Data = Bytes, Error = BoxError> + Send + 'static,
+    ) -> Self {
+        Self { kind: Kind::Streamed { body: UnsyncBoxBody::new(body).into() } }
+    }
+}
+
+#[cfg(feature = "axum")]
+impl Body<axum::body::Body> {
+    /// Unwraps where it can, so that an untouched body costs no allocation.
+    pub(crate) fn into_axum(self) -> axum::body::Body {
+        match self.kind {
+            Kind::Untouched { body } => body,
+            kind => axum::body::Body::new(Self { kind }),
+        }
+    }
+}
+
+impl<B> Default for Body<B> {
+    fn default() -> Self {
+        Self::buffered(Bytes::new(), None)
+    }
+}
+
+impl<B> http_body::Body for Body<B>
+where
+    B: http_body::Body<Data = Bytes, Error: Into<BoxError>>,
+{
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        match self.project().kind.project() {
+            KindProjection::Untouched { body } => body.poll_frame(cx).map_err(Into::into),
+            KindProjection::Buffered { data, trailers } if data.is_empty() => {
+                Poll::Ready(trailers.take().map(|trailers| Ok(Frame::trailers(*trailers))))
+            }
+            KindProjection::Buffered { data, .. } => {
+                Poll::Ready(Some(Ok(Frame::data(std::mem::take(data)))))
+            }
+            KindProjection::Streamed { body } => Pin::new(body.get_mut()).poll_frame(cx),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match &self.kind {
+            Kind::Untouched { body } => body.is_end_stream(),
+            Kind::Buffered { data, trailers } => data.is_empty() && trailers.is_none(),
+            Kind::Streamed { .. } => false,
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.kind {
+            Kind::Untouched { body } => body.size_hint(),
+            Kind::Buffered { data, trailers: None } => SizeHint::with_exact(data.len() as u64),
+            // With a known length HTTP/1.1 is not chunked, and so could not carry the trailers.
+            Kind::Buffered { .. } => SizeHint::default(),
+            Kind::Streamed { body } => body.lock().size_hint(),
+        }
+    }
+}
+
+impl<B> fmt::Debug for Body<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Body").finish_non_exhaustive()
+    }
+}
+
+/// Joins a body's chunks. A single chunk, the usual case, is not copied.
+#[derive(Default)]
+pub(crate) struct Chunks {
+    only: Bytes,
+    joined: Vec<u8>,
+}
+
+impl Chunks {
+    pub(crate) fn len(&self) -> usize {
+        self.only.len() + self.joined.len()
+    }
+
+    pub(crate) fn push(&mut self, chunk: Bytes) {
+        if self.len() == 0 {
+            self.only = chunk;
+        } else {
+            self.joined.extend_from_slice(&std::mem::take(&mut self.only));
+            self.joined.extend_from_slice(&chunk);
+        }
+    }
+
+    pub(crate) fn take(&mut self) -> Bytes {
+        let Self { only, joined } = std::mem::take(self);
+        if joined.is_empty() { only } else { joined.into() }
+    }
+}

@@ -1,0 +1,238 @@
+//! One owner's hold on a record: its renewals, and the signals that end it.
+
+use std::error::Error;
+use std::future::pending;
+use std::iter;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::select_all;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::record::{FREE_LIFETIME, Owner, Record, State, Submit};
+use super::{Engine, Kind, Subject};
+use crate::store::{Write, Written, millis};
+use crate::{RecordId, telemetry};
+
+/// Taking over a transactional run is always safe, so after a crash a retry need not wait long.
+const TRANSACTIONAL_LEASE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub(super) enum Signal {
+    /// The run is over, or is being settled.
+    Ended = 1,
+    /// Someone else may be running.
+    Lost = 2,
+    /// `max_run` has passed.
+    Overrun = 4,
+    /// An open transaction is the sign of life from here on.
+    InTransaction = 8,
+}
+
+/// What a claim replaces.
+pub(super) struct Prior {
+    pub(super) value: Bytes,
+    pub(super) series: Owner,
+    pub(super) doubtful: bool,
+    /// How long the record stays claimable if this run fails: for a token, until its first expiry.
+    pub(super) free_for: Duration,
+}
+
+pub(super) struct Lease {
+    pub(super) engine: Arc<Engine>,
+    pub(super) id: RecordId,
+    pub(super) owner: Owner,
+    pub(super) submit: Submit,
+    pub(super) started: Instant,
+    pub(super) free_for: Duration,
+    /// The lease of a layer around this one.
+    outer: Option<Arc<Lease>>,
+    duration: Duration,
+    held: Mutex<Held>,
+    signals: AtomicU8,
+    signalled: Notify,
+}
+
+struct Held {
+    /// The last value known to have landed.
+    value: Bytes,
+    /// When the last write that landed was sent.
+    since: Instant,
+}
+
+impl Lease {
+    pub(super) fn new(engine: &Arc<Engine>, subject: &Subject, prior: Option<&Prior>) -> Self {
+        let terms = &engine.terms;
+        let transactional = engine.transactor.is_some();
+        let (duration, retention) = match terms.kind {
+            Kind::Lock => (terms.limits.lease, Duration::ZERO),
+            // A crash needs no evidence here, but the row must outlive the transaction.
+            _ if transactional => {
+                (terms.limits.lease.min(TRANSACTIONAL_LEASE), terms.limits.max_run + FREE_LIFETIME)
+            }
+            _ => (terms.limits.lease, terms.retention),
+        };
+        let owner = rand::random::<u128>().to_le_bytes();
+        let submit = Submit {
+            payload: subject.payload,
+            series: prior.map_or(owner, |prior| prior.series),
+            retention_ms: millis(retention),
+            transactional,
+            doubtful: prior.is_some_and(|prior| prior.doubtful),
+        };
+        let value = Record { owner, state: State::Pending { submit, renewals: 0 } }.encode(&[]);
+        let started = Instant::now();
+        Self {
+            engine: Arc::clone(engine),
+            id: subject.id,
+            owner,
+            submit,
+            started,
+            free_for: prior.map_or(FREE_LIFETIME, |prior| prior.free_for),
+            outer: subject.outer.as_ref().and_then(|attempt| attempt.lease.clone()),
+            duration,
+            held: Mutex::new(Held { value, since: started }),
+            signals: AtomicU8::new(0),
+            signalled: Notify::new(),
+        }
+    }
+
+    pub(super) fn value(&self) -> Bytes {
+        self.held.lock().value.clone()
+    }
+
+    pub(super) fn pending_lifetime(&self) -> Duration {
+        self.duration + self.submit.retention()
+    }
+
+    /// The state in `value`, if this owner wrote it.
+    pub(super) fn own_state(&self, value: &[u8]) -> Option<State> {
+        let (record, _) = Record::decode(value)?;
+        (record.owner == self.owner).then_some(record.state)
+    }
+
+    /// Carries on from `found` if it is this owner's pending value, whose reply was lost.
+    pub(super) fn adopt(&self, found: &Bytes) -> bool {
+        let pending = matches!(self.own_state(found), Some(State::Pending { .. }));
+        if pending {
+            self.held.lock().value = found.clone();
+        }
+        pending
+    }
+
+    /// Counted from before the write was sent, less an allowance for the clocks' drift.
+    pub(super) fn valid_until(&self) -> Instant {
+        let drift = self.duration / 100 + Duration::from_millis(2);
+        self.held.lock().since + self.duration.saturating_sub(drift)
+    }
+
+    pub(super) fn first_due(&self) -> Instant {
+        self.started + (self.duration / 3).min(self.engine.terms.limits.max_run)
+    }
+
+    /// This lease and those around it, from the inside out.
+    pub(super) fn with_outer(&self) -> impl Iterator<Item = &Self> {
+        iter::successors(Some(self), |lease| lease.outer.as_deref())
+    }
+
+    pub(super) fn has(&self, signal: Signal) -> bool {
+        self.signals.load(Ordering::Acquire) & signal as u8 != 0
+    }
+
+    /// Returns whether the signal is new.
+    pub(super) fn raise(&self, signal: Signal) -> bool {
+        let before = self.signals.fetch_or(signal as u8, Ordering::AcqRel);
+        self.signalled.notify_waiters();
+        before & signal as u8 == 0
+    }
+
+    async fn wait_for(&self, signal: Signal) {
+        loop {
+            let signalled = self.signalled.notified();
+            if self.has(signal) {
+                return;
+            }
+            signalled.await;
+        }
+    }
+
+    /// Waits until this lease, or one around it, has the signal.
+    pub(super) async fn wait_for_any(&self, signal: Signal) {
+        if self.outer.is_none() {
+            return self.wait_for(signal).await;
+        }
+        select_all(self.with_outer().map(|lease| Box::pin(lease.wait_for(signal)))).await;
+    }
+
+    pub(super) fn lose(&self) {
+        if self.raise(Signal::Lost) {
+            tracing::warn!(record_id = %self.id, "the lease was lost before the run ended");
+            telemetry::count("tower_once_leases_lost_total");
+        }
+    }
+
+    /// Asks the clock too, since a process that was paused hears from no timer at first.
+    pub(super) fn is_lost(&self) -> bool {
+        let can_lapse = !self.submit.transactional && !self.has(Signal::Ended);
+        if can_lapse && Instant::now() >= self.valid_until() {
+            self.lose();
+        }
+        self.has(Signal::Lost)
+    }
+
+    /// Renews the lease and watches the time, until the run ends or overruns.
+    pub(super) async fn keep(self: Arc<Self>) {
+        let upkeep = async {
+            tokio::join!(self.notice_lapse(), self.renew());
+            pending::<()>().await;
+        };
+        tokio::select! {
+            biased;
+            () = self.wait_for(Signal::Ended) => {}
+            () = sleep_until(self.started + self.engine.terms.limits.max_run) => {
+                self.raise(Signal::Overrun);
+            }
+            () = upkeep => {}
+        }
+    }
+
+    async fn notice_lapse(&self) {
+        while !self.submit.transactional && !self.has(Signal::Ended) && !self.is_lost() {
+            sleep_until(self.valid_until()).await;
+        }
+    }
+
+    /// Goes on past a lapse: the record is this owner's until someone displaces it.
+    async fn renew(&self) {
+        let mut renewals = 0_u32;
+        while !self.has(Signal::InTransaction) {
+            // Nobody takes a lock over by its value, and a quorum's servers must agree on it.
+            if self.engine.kind() != Kind::Lock {
+                renewals = renewals.wrapping_add(1);
+            }
+            let state = State::Pending { submit: self.submit, renewals };
+            let value = Record { owner: self.owner, state }.encode(&[]);
+            let write = Write::new(self.id, value.clone(), self.pending_lifetime());
+            let sent = Instant::now();
+            match self.engine.swap(self.value(), write).await {
+                Ok(Written::Applied) => {
+                    *self.held.lock() = Held { value, since: sent };
+                    sleep_until(sent + self.duration / 3).await;
+                }
+                // The write that landed is of unknown age, so renew again.
+                Ok(Written::Found(found)) if self.adopt(&found) => sleep(self.duration / 100).await,
+                Ok(_) if self.has(Signal::Ended) || self.has(Signal::InTransaction) => return,
+                Ok(_) => return self.lose(),
+                Err(error) => {
+                    tracing::warn!(record_id = %self.id, error = &error as &dyn Error, "a renewal failed");
+                    sleep(self.duration / 12).await;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! The stored value: a format version, a [`Record`] in postcard's encoding, and then the answer.
+//!
+//! The order of fields and variants is the format. See `docs/architecture.md`.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::digest::Digest;
+
+const FORMAT_VERSION: u8 = 1;
+/// No version and record take more room than this.
+const MAX_ENCODED: usize = 96;
+
+/// How long a free value stays to block a late copy of the claim that it replaced.
+pub(super) const FREE_LIFETIME: Duration = Duration::from_mins(5);
+
+/// A random name for one attempt to claim.
+pub(super) type Owner = [u8; 16];
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Record {
+    pub(super) owner: Owner,
+    pub(super) state: State,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum State {
+    /// `renewals` makes each value new, so a takeover that saw a lapsed lease loses to a renewal.
+    Pending {
+        submit: Submit,
+        renewals: u32,
+    },
+    /// For a lock, the cooldown.
+    Done {
+        payload: Option<Digest>,
+    },
+    /// For a token, also its state when issued.
+    Free {
+        series: Owner,
+    },
+    InDoubt {
+        submit: Submit,
+    },
+}
+
+/// What other instances, whose settings may differ, need to know of an unfinished submit.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Submit {
+    pub(super) payload: Option<Digest>,
+    /// The first owner in this series of retries.
+    pub(super) series: Owner,
+    /// How long the record outlives its lease.
+    pub(super) retention_ms: u64,
+    pub(super) transactional: bool,
+    /// An earlier run may have taken effect.
+    pub(super) doubtful: bool,
+}
+
+impl Submit {
+    pub(super) fn retention(&self) -> Duration {
+        Duration::from_millis(self.retention_ms)
+    }
+
+    pub(super) fn has_lapsed(&self, time_left: Duration) -> bool {
+        time_left < self.retention()
+    }
+}
+
+impl Record {
+    pub(super) fn encode(&self, answer: &[u8]) -> Bytes {
+        let mut buffer = [0; MAX_ENCODED];
+        // The buffer always suffices. If it did not, the empty value would read as in doubt.
+        let head = postcard::to_slice(&(FORMAT_VERSION, self), &mut buffer).unwrap_or_default();
+        [head, answer].concat().into()
+    }
+
+    /// The record and its answer, or `None` for a value that this release cannot read.
+    pub(super) fn decode(value: &[u8]) -> Option<(Self, &[u8])> {
+        postcard::take_from_bytes(value.strip_prefix(&[FORMAT_VERSION])?).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SUBMIT: Submit = Submit {
+        payload: Some([0xdd; 32]),
+        series: [0x55; 16],
+        retention_ms: 86_400_000,
+        transactional: false,
+        doubtful: true,
+    };
+
+    #[test]
+    fn version_one_is_pinned() {
+        let (digest, series) = ("dd".repeat(32), "55".repeat(16));
+        let submit = format!("01{digest}{series}80b899290001");
+        let vectors = [
+            (State::Pending { submit: SUBMIT, renewals: 300 }, format!("00{submit}ac02")),
+            (State::Done { payload: SUBMIT.payload }, format!("0101{digest}")),
+            (State::Done { payload: None }, "0100".to_owned()),
+            (State::Free { series: SUBMIT.series }, format!("02{series}")),
+            (State::InDoubt { submit: SUBMIT }, format!("03{submit}")),
+        ];
+        for (state, encoded) in vectors {
+            let record = Record { owner: [0xaa; 16], state };
+            let value = hex::decode(format!("01{}{encoded}6869", "aa".repeat(16))).unwrap();
+            assert_eq!(record.encode(b"hi"), value);
+            assert_eq!(Record::decode(&value), Some((record, &b"hi"[..])));
+        }
+    }
+
+    #[test]
+    fn the_largest_record_fits_and_no_part_of_it_reads() {
+        let submit = Submit { retention_ms: u64::MAX, ..SUBMIT };
+        let record =
+            Record { owner: [0; 16], state: State::Pending { submit, renewals: u32::MAX } };
+        let value = record.encode(b"");
+        assert_eq!(Record::decode(&value).unwrap().0, record);
+        for length in 0..value.len() {
+            assert_eq!(Record::decode(&value[..length]), None);
+        }
+        assert_eq!(Record::decode(&[&[2], &value[1..]].concat()), None);
+    }
+}

@@ -1,0 +1,173 @@
+//! A run whose record is completed in the handler's own transaction.
+//!
+//! The transaction begins when the handler first asks for it. So a lock inside is taken before a
+//! connection is held, and a handler that calls other services first holds none meanwhile.
+
+use std::sync::Arc;
+
+use tokio::sync::Mutex;
+use tokio::time::timeout;
+
+use super::{Answer, Claim, Ending};
+use crate::store::transaction::Transaction;
+use crate::store::{StoreError, StoreErrorKind};
+
+/// One run's transaction, shared with the handler and the layers inside.
+pub(crate) struct Unit {
+    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+    lease: Arc<super::lease::Lease>,
+    stage: Mutex<Stage>,
+    /// Locks to release once the transaction has ended; `None` from then on.
+    deferred: parking_lot::Mutex<Option<Vec<(Claim, Ending)>>>,
+}
+
+#[cfg_attr(
+    not(any(feature = "mysql", feature = "postgres", feature = "sqlite")),
+    expect(dead_code)
+)]
+enum Stage {
+    NotBegun,
+    /// The handler asked for the transaction and did not get it.
+    Denied,
+    Open(Box<dyn Transaction>),
+    Ended,
+}
+
+impl Claim {
+    /// The run's transaction, on a transactional engine.
+    pub(crate) fn unit(&self) -> Option<Arc<Unit>> {
+        self.lease.submit.transactional.then(|| {
+            Arc::new(Unit {
+                #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+                lease: Arc::clone(&self.lease),
+                stage: Mutex::new(Stage::NotBegun),
+                deferred: parking_lot::Mutex::new(Some(Vec::new())),
+            })
+        })
+    }
+}
+
+impl Unit {
+    /// Keeps `claim` until the transaction has ended, or gives it back if it has.
+    pub(super) fn defer(&self, claim: Claim, ending: Ending) -> Option<(Claim, Ending)> {
+        match &mut *self.deferred.lock() {
+            Some(deferred) => {
+                deferred.push((claim, ending));
+                None
+            }
+            None => Some((claim, ending)),
+        }
+    }
+
+    /// Commits the handler's writes with the done record. After an error a retry is safe.
+    pub(crate) async fn commit(&self, mut claim: Claim, answer: Answer) -> Result<(), StoreError> {
+        let lease = Arc::clone(&claim.lease);
+        let refused = |message| StoreError::new(StoreErrorKind::Refused, message);
+        let mut done = claim.conclude(&Ending::Done(answer));
+        let result = match self.end(&claim).await {
+            Stage::Open(transaction) => {
+                lease.engine.call("commit", transaction.commit(done.write.clone())).await
+            }
+            Stage::NotBegun => match done.try_write().await {
+                Ok(false) => Err(refused("another run took the record over")),
+                written => written.map(drop),
+            },
+            Stage::Denied => Err(refused("the handler went on without its transaction")),
+            Stage::Ended => Err(refused("the handler still holds the transaction's connection")),
+        };
+        if result.is_err() {
+            // A swap from the claimed value, so it changes nothing if the commit landed after all.
+            lease.settlement(&Ending::Failed).write_or_retry().await;
+        }
+        self.release_locks().await;
+        lease.engine.shared.rooms.wake((lease.id, lease.submit.payload));
+        result
+    }
+
+    /// Undoes the handler's writes, and settles the record by itself.
+    pub(crate) async fn roll_back(&self, claim: Claim, ending: Ending) {
+        if let Stage::Open(transaction) = self.end(&claim).await {
+            // A transaction that cannot be reached is never committed either.
+            let _ = claim.engine().call("rollback", transaction.rollback()).await;
+        }
+        self.release_locks().await;
+        claim.settle(ending).await;
+    }
+
+    async fn end(&self, claim: &Claim) -> Stage {
+        match timeout(claim.engine().terms.limits.store_timeout, self.stage.lock()).await {
+            Ok(mut stage) => std::mem::replace(&mut *stage, Stage::Ended),
+            Err(_) => Stage::Ended,
+        }
+    }
+
+    async fn release_locks(&self) {
+        let deferred = self.deferred.lock().take();
+        for (claim, ending) in deferred.into_iter().flatten() {
+            claim.settle(ending).await;
+        }
+    }
+}
+
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+pub(crate) use begin::UnitError;
+
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+mod begin {
+    use tokio::sync::{MappedMutexGuard, MutexGuard};
+
+    use super::{Stage, StoreError, Transaction, Unit};
+    use crate::engine::lease::Signal;
+    use crate::store::Written;
+    use crate::store::transaction::Begun;
+
+    /// Each try after the first follows a renewal that was already on its way.
+    const MAX_TRIES: usize = 3;
+
+    pub(crate) enum UnitError {
+        Ended,
+        Displaced,
+        Store(StoreError),
+    }
+
+    impl Unit {
+        pub(crate) fn connection_type(&self) -> Option<std::any::TypeId> {
+            self.lease.engine.transactor.as_ref().map(|transactor| transactor.connection_type())
+        }
+
+        /// The handler's connection, of type `C`. The first call begins the transaction.
+        pub(crate) async fn connection<C: 'static>(
+            &self,
+        ) -> Result<MappedMutexGuard<'_, C>, UnitError> {
+            let mut stage = self.stage.lock().await;
+            if self.lease.has(Signal::Ended) {
+                *stage = Stage::Ended;
+            }
+            if matches!(*stage, Stage::NotBegun | Stage::Denied) {
+                *stage = Stage::Denied;
+                *stage = Stage::Open(self.begin().await?);
+            }
+            MutexGuard::try_map(stage, |stage| match stage {
+                Stage::Open(transaction) => transaction.connection().downcast_mut(),
+                _ => None,
+            })
+            .map_err(|_| UnitError::Ended)
+        }
+
+        /// Waits its turn for a connection, so the pool and `max_run` bound it, not `store_timeout`.
+        async fn begin(&self) -> Result<Box<dyn Transaction>, UnitError> {
+            let lease = &self.lease;
+            let transactor = lease.engine.transactor.as_ref().ok_or(UnitError::Ended)?;
+            lease.raise(Signal::InTransaction);
+            for _ in 0..MAX_TRIES {
+                match transactor.begin(lease.id, lease.value()).await.map_err(UnitError::Store)? {
+                    Begun::Open(transaction) => return Ok(transaction),
+                    Begun::Displaced(Written::Found(found)) if lease.adopt(&found) => {}
+                    Begun::Displaced(_) => break,
+                }
+            }
+            lease.lose();
+            Err(UnitError::Displaced)
+        }
+    }
+}

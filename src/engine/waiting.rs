@@ -1,0 +1,153 @@
+//! Duplicates that wait. They queue in a room for their record, and only the first asks the store.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use dashmap::DashMap;
+use tokio::sync::{Mutex, Notify};
+use tokio::time::{Instant, timeout_at};
+
+use super::{Claim, Engine, Subject, Tether, Verdict};
+use crate::digest::Digest;
+use crate::{RecordId, telemetry};
+
+const FIRST_POLL: Duration = Duration::from_millis(10);
+const SLOWEST_POLL: Duration = Duration::from_millis(100);
+const WAITERS: &str = "tower_once_waiters";
+
+/// With the payload, so that what is true for one in a room is true for all.
+type RoomKey = (RecordId, Option<Digest>);
+
+#[derive(Default)]
+pub(super) struct Rooms {
+    rooms: DashMap<RoomKey, Arc<Room>>,
+    seats: AtomicUsize,
+    waiters: AtomicUsize,
+}
+
+#[derive(Default)]
+struct Room {
+    /// Held by the one whose turn it is. It keeps the last verdict for those behind.
+    turn: Mutex<Option<Verdict>>,
+    verdicts: AtomicU64,
+    /// Changed only under the map's lock.
+    seats: AtomicUsize,
+    settled: Notify,
+}
+
+struct Seat<'a> {
+    rooms: &'a Rooms,
+    key: RoomKey,
+    room: Arc<Room>,
+    waiting: bool,
+}
+
+impl Rooms {
+    fn enter(&self, key: RoomKey) -> Seat<'_> {
+        self.seats.fetch_add(1, Ordering::SeqCst);
+        let room = self.rooms.entry(key).or_default();
+        room.seats.fetch_add(1, Ordering::Relaxed);
+        Seat { rooms: self, key, room: Arc::clone(&room), waiting: false }
+    }
+
+    pub(super) fn wake(&self, key: RoomKey) {
+        if self.seats.load(Ordering::SeqCst) > 0
+            && let Some(room) = self.rooms.get(&key)
+        {
+            room.settled.notify_one();
+        }
+    }
+}
+
+impl Seat<'_> {
+    fn start_waiting(&mut self, max_waiters: usize) -> Result<(), Verdict> {
+        if !self.waiting {
+            let admit = |waiters| (waiters < max_waiters).then(|| waiters + 1);
+            let waiters = &self.rooms.waiters;
+            waiters
+                .fetch_update(Ordering::Relaxed, Ordering::Relaxed, admit)
+                .map_err(|_| Verdict::Running)?;
+            telemetry::step(WAITERS, 1.0);
+            self.waiting = true;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Seat<'_> {
+    fn drop(&mut self) {
+        if self.waiting {
+            self.rooms.waiters.fetch_sub(1, Ordering::Relaxed);
+            telemetry::step(WAITERS, -1.0);
+        }
+        let is_last =
+            |_: &RoomKey, room: &Arc<Room>| room.seats.fetch_sub(1, Ordering::Relaxed) == 1;
+        self.rooms.rooms.remove_if(&self.key, is_last);
+        self.rooms.seats.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+impl Engine {
+    /// Claims the record, waiting as long as the terms allow for a run that holds it.
+    ///
+    /// `before_waiting` lets the caller give back what it should not hold meanwhile.
+    pub(crate) async fn claim(
+        self: &Arc<Self>,
+        subject: &Subject,
+        tether: &Tether,
+        before_waiting: &mut (dyn FnMut() + Send),
+    ) -> Result<Claim, Verdict> {
+        if self.terms.wait.is_zero() {
+            return self.look(subject, tether, false).await;
+        }
+        // Boxed, so that a request which cannot wait does not carry room for it.
+        Box::pin(self.queue(subject, tether, before_waiting)).await
+    }
+
+    async fn queue(
+        self: &Arc<Self>,
+        subject: &Subject,
+        tether: &Tether,
+        before_waiting: &mut (dyn FnMut() + Send),
+    ) -> Result<Claim, Verdict> {
+        let deadline = Instant::now() + self.terms.wait;
+        let max_waiters = self.terms.limits.max_waiters;
+        let mut seat = self.shared.rooms.enter((subject.id, subject.payload));
+        let room = Arc::clone(&seat.room);
+        let verdicts_on_arrival = room.verdicts.load(Ordering::Acquire);
+
+        let mut turn = match room.turn.try_lock() {
+            Ok(turn) => turn,
+            Err(_) => {
+                seat.start_waiting(max_waiters)?;
+                before_waiting();
+                timeout_at(deadline, room.turn.lock()).await.map_err(|_| Verdict::Running)?
+            }
+        };
+        if room.verdicts.load(Ordering::Acquire) > verdicts_on_arrival
+            && let Some(verdict) = &*turn
+        {
+            return Err(verdict.clone());
+        }
+
+        let mut pause = FIRST_POLL;
+        loop {
+            match self.look(subject, tether, seat.waiting).await {
+                Ok(claim) => return Ok(claim),
+                Err(Verdict::Running) if Instant::now() < deadline && !tether.is_abandoned() => {}
+                Err(Verdict::Running) => return Err(Verdict::Running),
+                Err(verdict) => {
+                    *turn = Some(verdict.clone());
+                    room.verdicts.fetch_add(1, Ordering::AcqRel);
+                    return Err(verdict);
+                }
+            }
+            seat.start_waiting(max_waiters)?;
+            before_waiting();
+            // Woken by a settle in this process, or by the timer for one elsewhere.
+            let _ = timeout_at(deadline.min(Instant::now() + pause), room.settled.notified()).await;
+            pause = SLOWEST_POLL.min(pause * 3 / 2);
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! The layers' response future.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use http::Response;
+use pin_project_lite::pin_project;
+use tracing::Instrument;
+
+use crate::Body;
+use crate::engine::{Detachable, Shared, Tether};
+use crate::telemetry::Trace;
+
+pin_project! {
+    /// The response future of both layers, around the inner service's future `F`, response body
+    /// `B` and error `E`.
+    ///
+    /// If it is dropped once its claim is sent, the run goes on in a task of its own.
+    pub struct ResponseFuture<F, B, E> where B: 'static, E: 'static {
+        #[pin]
+        kind: Kind<F, B, E>,
+    }
+}
+
+pin_project! {
+    #[project = KindProjection]
+    enum Kind<F, B, E> where B: 'static, E: 'static {
+        Untouched { #[pin] future: F },
+        Guarded { work: Detachable<Result<Response<Body<B>>, E>> },
+    }
+}
+
+impl<F, B, E> ResponseFuture<F, B, E> {
+    pub(crate) fn untouched(future: F) -> Self {
+        Self { kind: Kind::Untouched { future } }
+    }
+
+    pub(crate) fn guarded<W>(
+        layer: &'static str,
+        shared: &Arc<Shared>,
+        work: impl FnOnce(Trace, Arc<Tether>) -> W,
+    ) -> Self
+    where
+        W: Future<Output = Result<Response<Body<B>>, E>> + Send + 'static,
+    {
+        let trace = Trace::new(layer);
+        let span = trace.span.clone();
+        let work = Detachable::new(shared, |tether| work(trace, tether).instrument(span));
+        Self { kind: Kind::Guarded { work } }
+    }
+}
+
+impl<F, B, E> Future for ResponseFuture<F, B, E>
+where
+    F: Future<Output = Result<Response<B>, E>>,
+{
+    type Output = Result<Response<Body<B>>, E>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        match self.project().kind.project() {
+            KindProjection::Untouched { future } => {
+                future.poll(cx).map_ok(|response| response.map(Body::untouched))
+            }
+            KindProjection::Guarded { work } => Pin::new(work).poll(cx),
+        }
+    }
+}
+
+impl<F, B, E> fmt::Debug for ResponseFuture<F, B, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}

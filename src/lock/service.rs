@@ -1,0 +1,102 @@
+//! A request's way through the lock.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::request::Parts;
+use http::{Request, Response};
+use tokio::time::Instant;
+use tower_service::Service;
+
+use super::LockLayer;
+use super::layer::Inner;
+use crate::engine::{Claim, Kind, Subject, Tether, Verdict};
+use crate::guard::{Handler, Run};
+use crate::response::stored::Keep;
+use crate::telemetry::Trace;
+use crate::{Attempt, Body, BoxError, Rejection, RejectionKind, ResponseFuture};
+
+/// The service that [`LockLayer`] makes. Refusals are responses, so its error is that of `S`.
+#[derive(Clone, Debug)]
+pub struct LockService<S> {
+    pub(super) layer: LockLayer,
+    pub(super) inner: S,
+}
+
+impl<S, In, Out> Service<Request<In>> for LockService<S>
+where
+    S: Service<Request<Body<In>>, Response = Response<Out>> + Clone + Send + 'static,
+    S::Future: Send,
+    S::Error: Send + 'static,
+    In: Send + 'static,
+    Out: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    type Response = Response<Body<Out>>;
+    type Error = S::Error;
+    type Future = ResponseFuture<S::Future, Out, S::Error>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, request: Request<In>) -> Self::Future {
+        let (mut head, body) = request.map(Body::untouched).into_parts();
+        let options = &self.layer.0.options;
+        if head.method.is_safe() || options.settings.skips(&head) {
+            return ResponseFuture::untouched(self.inner.call(Request::from_parts(head, body)));
+        }
+        let layer = Arc::clone(&self.layer.0);
+        let mut handler = Handler::take(&mut self.inner);
+        ResponseFuture::guarded("lock", &options.shared, |trace, tether| async move {
+            let settings = &layer.options.settings;
+            let locked =
+                lock(&layer, &trace, &tether, &mut head, &mut || handler.before_waiting()).await;
+            match locked {
+                Ok(claim) => {
+                    let run =
+                        Run { settings, trace: &trace, claim, unit: None, keep: Keep::STATUS_ONLY };
+                    run.call(handler, head, body).await
+                }
+                Err(rejection) => Ok(settings.refuse(&trace, rejection, &head)),
+            }
+        })
+    }
+}
+
+/// Takes the user's lock, and leaves the [`Attempt`] in `head`.
+async fn lock(
+    layer: &Inner,
+    trace: &Trace,
+    tether: &Tether,
+    head: &mut Parts,
+    before_waiting: &mut (dyn FnMut() + Send),
+) -> Result<Claim, Rejection> {
+    let (settings, name) = (&layer.options.settings, layer.options.name.as_bytes());
+    let id = settings.scope.find(head)?.record_id(&settings.namespace, Kind::Lock, &[name]);
+    trace.identified(id);
+    let outer = head.extensions.get::<Attempt>().cloned().map(Box::new);
+    if outer.as_ref().is_some_and(|outer| outer.holds(id)) {
+        let cure = "one LockLayer is inside another of the same name: remove one, or rename it";
+        return Err(Rejection::misconfigured(cure));
+    }
+
+    let mut subject = Subject { id, payload: None, outer };
+    let mut claim = layer.engine.claim(&subject, tether, before_waiting).await.map_err(refusal)?;
+    let attempt = match subject.outer.take() {
+        Some(outer) => outer.holding(&mut claim),
+        None => Attempt::new(Kind::Lock, subject, None, Some(&claim)),
+    };
+    head.extensions.insert(attempt);
+    Ok(claim)
+}
+
+fn refusal(verdict: Verdict) -> Rejection {
+    match verdict {
+        Verdict::CoolingDown { until } => {
+            Rejection::cooling_down(until.saturating_duration_since(Instant::now()))
+        }
+        Verdict::Unavailable(error) => Rejection::unavailable(error),
+        _ => Rejection::new(RejectionKind::Busy, "Another request of yours is being processed."),
+    }
+}

@@ -1,0 +1,22 @@
+//! [`OnceLayer`]: one run for each submit, however often it is sent.
+
+mod builder;
+mod identify;
+mod jobs;
+mod layer;
+mod operator;
+mod options;
+mod service;
+mod token;
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+mod transaction;
+
+pub use builder::OnceBuilder;
+pub use jobs::{Completed, JobError, JobFailure, Jobs, JobsBuilder};
+pub use layer::OnceLayer;
+pub use operator::{Inspection, Resolution};
+pub use options::{Identity, OnDuplicate, OnStoreError};
+pub use service::OnceService;
+pub use token::Token;
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+pub use transaction::{Tx, TxConnection, TxError};

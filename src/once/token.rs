@@ -1,0 +1,70 @@
+//! One-time form tokens.
+
+use std::fmt;
+
+use bytes::Bytes;
+use http::request::Parts;
+
+use super::OnceLayer;
+use crate::engine::Kind;
+use crate::request::{only, payload};
+use crate::{Rejection, RejectionKind};
+
+/// A one-time token for a form. It displays as hexadecimal digits, which need no escaping.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Token(String);
+
+impl Token {
+    /// The name of the form field that brings a token back.
+    pub const FIELD: &'static str = "_once";
+
+    /// The token's text.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Token").finish_non_exhaustive()
+    }
+}
+
+impl OnceLayer {
+    /// Stores a new token for the user that the layer's scope finds in `head`.
+    ///
+    /// It lets one submit through a layer with [`Identity::Token`](super::Identity::Token) and the
+    /// same store, namespace and scope. A user can hold many, one for each tab.
+    ///
+    /// # Errors
+    ///
+    /// `scope-missing` or `store-unavailable`. With axum the rejection is a response.
+    pub async fn issue_token(&self, head: &Parts) -> Result<Token, Rejection> {
+        let options = &self.0.options;
+        let token = Token(hex::encode(rand::random::<[u8; 16]>()));
+        let user = options.settings.scope.find(head)?;
+        let id = user.record_id(&options.settings.namespace, Kind::Token, &[token.0.as_bytes()]);
+        let issued = self.0.engine(Kind::Token).issue(id, options.token_lifetime).await;
+        issued.map(|()| token).map_err(Rejection::unavailable)
+    }
+}
+
+/// The token in the form or, as `key`, in the header.
+pub(super) fn find(head: &Parts, body: &Bytes, key: Option<String>) -> Result<Vec<u8>, Rejection> {
+    let refusal = |detail| Rejection::new(RejectionKind::TokenInvalid, detail);
+    let fields = payload::form_fields(head, body, Token::FIELD);
+    only(fields.into_iter().chain(key.map(String::into_bytes)))
+        .map_err(|_| refusal("The request has two form tokens that differ."))?
+        .ok_or_else(|| refusal("The request has no form token. Load the form again."))
+}
+
+pub(super) fn invalid() -> Rejection {
+    let detail = "The form has expired or is not yours. Load it again.";
+    Rejection::new(RejectionKind::TokenInvalid, detail)
+}

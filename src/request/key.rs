@@ -1,0 +1,46 @@
+//! Idempotency keys.
+
+use std::borrow::Cow;
+
+use http::{HeaderMap, HeaderName, HeaderValue};
+use sfv::{BareItem, Item, Parser};
+
+use super::only;
+use crate::response::{Rejection, RejectionKind};
+
+pub(crate) const DEFAULT_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
+const MAX_LENGTH: usize = 255;
+
+pub(crate) fn from_header(
+    headers: &HeaderMap,
+    name: &HeaderName,
+) -> Result<Option<String>, Rejection> {
+    let key = only(headers.get_all(name).iter().map(unquote))
+        .map_err(|_| invalid("The request has two idempotency keys that differ."))?;
+    key.map(|key| key.ok_or_else(malformed).and_then(|key| check(key.into_owned()))).transpose()
+}
+
+/// A bare value, or the text of a Structured Field string.
+fn unquote(value: &HeaderValue) -> Option<Cow<'_, str>> {
+    let text = value.to_str().ok()?.trim_ascii();
+    if !text.starts_with('"') {
+        return Some(text.into());
+    }
+    match Parser::new(text).parse::<Item>().ok()?.bare_item {
+        BareItem::String(key) => Some(String::from(key).into()),
+        _ => None,
+    }
+}
+
+pub(crate) fn check(key: String) -> Result<String, Rejection> {
+    let printable = key.bytes().all(|byte| matches!(byte, b' '..=b'~'));
+    if printable && (1..=MAX_LENGTH).contains(&key.len()) { Ok(key) } else { Err(malformed()) }
+}
+
+fn malformed() -> Rejection {
+    invalid("An idempotency key is 1 to 255 printable ASCII characters, bare or in double quotes.")
+}
+
+fn invalid(detail: &'static str) -> Rejection {
+    Rejection::new(RejectionKind::KeyInvalid, detail)
+}

@@ -1,0 +1,205 @@
+//! Reading a handler's body, keeping a copy for duplicates while it fits.
+
+use std::future::poll_fn;
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::header::CONTENT_LENGTH;
+use http::response::Parts;
+use http::{HeaderMap, StatusCode};
+use tokio::task::coop;
+
+use super::pipe::{self, Receiver, Sender};
+use super::stored::{Draft, Keep};
+use super::{Judge, Ruling};
+use crate::BoxError;
+use crate::body::Chunks;
+use crate::engine::{Answer, Ending};
+
+/// A body this small is read in place even if it is not kept, which saves a task.
+const MIN_READ_AHEAD: usize = 1 << 16;
+
+pub(super) enum Piece {
+    Data(Bytes),
+    End(End),
+}
+
+pub(crate) enum End {
+    /// With the trailers.
+    Complete(Option<HeaderMap>),
+    Broken(BoxError),
+}
+
+impl End {
+    fn broken(why: &'static str) -> Self {
+        Self::Broken(io::Error::other(why).into())
+    }
+
+    pub(crate) fn overrun() -> Self {
+        Self::broken("the response's body went on past `max_run`")
+    }
+
+    pub(crate) fn into_trailers(self) -> Option<HeaderMap> {
+        match self {
+            Self::Complete(trailers) => trailers,
+            Self::Broken(_) => None,
+        }
+    }
+}
+
+pub(crate) struct Capture<B> {
+    body: Pin<Box<B>>,
+    /// Read, and not yet on its way to the client.
+    unsent: Chunks,
+    /// Sent, and kept for the record. `None` once it no longer fits.
+    sent: Option<Chunks>,
+    length: u64,
+    /// The length at which the client takes the response for whole, where that is known.
+    declared: Option<u64>,
+    exact_hint: Option<u64>,
+    read_ahead: usize,
+    draft: Draft,
+    judge: Judge,
+}
+
+/// What a body that was read to its end, or as far as it will be, means for the record.
+pub(crate) struct Conclusion {
+    pub(crate) ruling: Ruling,
+    pub(crate) answer: Answer,
+}
+
+impl Conclusion {
+    pub(crate) fn into_ending(self) -> Ending {
+        match self.ruling {
+            Ruling::TookEffect | Ruling::FinalRefusal => Ending::Done(self.answer),
+            Ruling::Failed => Ending::Failed,
+            Ruling::Unknown => Ending::Unknown,
+        }
+    }
+}
+
+impl<B> Capture<B>
+where
+    B: http_body::Body<Data = Bytes, Error: Into<BoxError>>,
+{
+    pub(crate) fn new(head: &Parts, body: B, judge: Judge, keep: Keep) -> Self {
+        let exact_hint = body.size_hint().exact();
+        let bodiless = matches!(head.status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
+        let content_length = || head.headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok();
+        Self {
+            body: Box::pin(body),
+            unsent: Chunks::default(),
+            sent: Some(Chunks::default()),
+            length: 0,
+            declared: if bodiless { Some(0) } else { content_length().or(exact_hint) },
+            exact_hint,
+            read_ahead: keep.max_body.unwrap_or(0).max(MIN_READ_AHEAD),
+            draft: Draft::new(head, keep, exact_hint.unwrap_or(0)),
+            judge,
+        }
+    }
+
+    /// Whether the client would take the head alone for the whole response.
+    pub(crate) fn head_is_all(&self) -> bool {
+        self.declared == Some(0)
+    }
+
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Piece> {
+        let end = |end| Poll::Ready(Piece::End(end));
+        if self.body.is_end_stream() {
+            return end(End::Complete(None));
+        }
+        let Ok(poll) = catch_unwind(AssertUnwindSafe(|| self.body.as_mut().poll_frame(cx))) else {
+            return end(End::broken("the response's body panicked"));
+        };
+        match ready!(poll).map(|frame| frame.map(http_body::Frame::into_data)) {
+            Some(Ok(Ok(chunk))) => {
+                self.length = self.length.saturating_add(chunk.len() as u64);
+                Poll::Ready(Piece::Data(chunk))
+            }
+            Some(Ok(Err(frame))) => end(End::Complete(frame.into_trailers().ok())),
+            Some(Err(error)) => end(End::Broken(error.into())),
+            None => end(End::Complete(None)),
+        }
+    }
+
+    /// Reads to the end, or gives `None` if more data follows what there is room for.
+    pub(crate) fn poll_ahead(&mut self, cx: &mut Context<'_>) -> Poll<Option<End>> {
+        for chunks in 1_u64.. {
+            // A body that is always ready must not keep the thread to itself.
+            if chunks.is_multiple_of(32) {
+                ready!(coop::poll_proceed(cx)).made_progress();
+            }
+            let was_full = self.unsent.len() > self.read_ahead;
+            match ready!(self.poll_piece(cx)) {
+                Piece::Data(chunk) => self.unsent.push(chunk),
+                Piece::End(end) => return Poll::Ready(Some(end)),
+            }
+            if was_full {
+                break;
+            }
+        }
+        Poll::Ready(None)
+    }
+
+    pub(crate) fn pipe(&self) -> (Sender, Receiver) {
+        pipe::pipe(self.read_ahead, self.exact_hint)
+    }
+
+    /// Sends the body on as it is made, but for a last chunk that would make it look whole.
+    pub(crate) async fn stream(&mut self, client: &Sender) -> End {
+        loop {
+            let withheld = self.declared.is_some_and(|declared| self.length >= declared);
+            if !withheld && self.unsent.len() > 0 {
+                let chunk = self.unsent.take();
+                self.sent =
+                    self.sent.take().filter(|sent| self.draft.fits(sent.len() + chunk.len()));
+                if let Some(sent) = &mut self.sent {
+                    sent.push(chunk.clone());
+                }
+                client.send(chunk).await;
+            }
+            coop::consume_budget().await;
+            match poll_fn(|cx| self.poll_piece(cx)).await {
+                Piece::Data(chunk) if withheld && !chunk.is_empty() => {
+                    return End::broken("the response's body is longer than it declared");
+                }
+                Piece::Data(chunk) => self.unsent.push(chunk),
+                Piece::End(end) => return end,
+            }
+        }
+    }
+
+    /// The conclusion for a body that goes on past what can be held, if the head gives one.
+    pub(crate) fn conclude_early(&self, head: &Parts) -> Option<Conclusion> {
+        let answer = Draft::new(head, Keep::STATUS_ONLY, 0).status_only();
+        Some(Conclusion { ruling: self.judge.by_head?, answer })
+    }
+
+    /// The conclusion, and the bytes that the client has yet to get.
+    pub(crate) fn conclude(mut self, end: &End) -> (Conclusion, Bytes) {
+        let unsent = self.unsent.take();
+        let cut_short = self.declared.is_some_and(|declared| self.length < declared);
+        let trailers = match end {
+            End::Complete(trailers) => trailers.as_ref(),
+            End::Broken(_) => None,
+        };
+        let answer = match (end, self.sent) {
+            (End::Complete(_), Some(mut body))
+                if !cut_short && self.draft.fits(body.len() + unsent.len()) =>
+            {
+                if body.len() == 0 {
+                    self.draft.whole(&unsent, trailers)
+                } else {
+                    body.push(unsent.clone());
+                    self.draft.whole(&body.take(), trailers)
+                }
+            }
+            _ => self.draft.status_only(),
+        };
+        (Conclusion { ruling: self.judge.rule(trailers, self.length > 0), answer }, unsent)
+    }
+}

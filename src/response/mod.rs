@@ -1,0 +1,13 @@
+//! Responses: how they are judged, captured, stored and replayed, and the layers' own refusals.
+
+pub(crate) mod capture;
+pub(crate) mod grpc;
+mod outcome;
+mod pipe;
+mod rejection;
+pub(crate) mod replay;
+pub(crate) mod stored;
+
+pub use outcome::Outcome;
+pub(crate) use outcome::{Judge, Ruling};
+pub use rejection::{Rejection, RejectionKind};

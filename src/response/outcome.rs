@@ -1,0 +1,94 @@
+//! How a run ended, judged by its response.
+
+use http::response::Parts;
+use http::{HeaderMap, StatusCode};
+
+use super::grpc;
+
+/// How a run ended, and so what its duplicates get.
+///
+/// By default the status decides. A handler that knows better puts an `Outcome` in the response's
+/// extensions; with axum it is a response part, as in `(Outcome::Failed, response)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// Duplicates get this response. By default any status below 400 and, for a request with a
+    /// key, the final refusals 402, 409, 410 and 422.
+    Done,
+    /// It had no effect, so the next duplicate runs. By default any other 4xx but 408; 501, 503.
+    Failed,
+    /// It may have taken effect. By default 408 and any other 5xx, since they can follow a payment
+    /// that went through.
+    Unknown,
+}
+
+/// An [`Outcome`] that tells the two kinds of `Done` apart, as a transaction must.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ruling {
+    TookEffect,
+    FinalRefusal,
+    Failed,
+    Unknown,
+}
+
+/// Holds what the head says until the body has ended, since gRPC's status can follow it.
+#[derive(Clone, Copy)]
+pub(crate) struct Judge {
+    pub(super) by_head: Option<Ruling>,
+    /// What a refusal that a retry would only meet again counts as.
+    refusal: Ruling,
+}
+
+impl Judge {
+    pub(crate) fn new(head: &Parts, stated: Option<Outcome>, keeps_refusals: bool) -> Self {
+        let refusal = if keeps_refusals { Ruling::FinalRefusal } else { Ruling::Failed };
+        let by_head = match stated {
+            Some(Outcome::Done) => Some(Ruling::TookEffect),
+            Some(Outcome::Failed) => Some(Ruling::Failed),
+            Some(Outcome::Unknown) => Some(Ruling::Unknown),
+            None if head.status == StatusCode::OK && grpc::is_grpc(&head.headers) => {
+                grpc::status(&head.headers).map(|code| by_grpc_status(code, refusal))
+            }
+            None => Some(by_http_status(head.status, refusal)),
+        };
+        Self { by_head, refusal }
+    }
+
+    pub(super) fn rule(self, trailers: Option<&HeaderMap>, had_data: bool) -> Ruling {
+        self.by_head.unwrap_or_else(|| match trailers.and_then(grpc::status) {
+            Some(grpc::OK) => Ruling::TookEffect,
+            // These two are how servers report a successful reply that was too large to send.
+            None | Some(grpc::OUT_OF_RANGE | grpc::RESOURCE_EXHAUSTED) => Ruling::Unknown,
+            // An error after messages comes in the middle of the work.
+            Some(_) if had_data => Ruling::Unknown,
+            Some(code) => by_grpc_status(code, self.refusal),
+        })
+    }
+}
+
+fn by_http_status(status: StatusCode, refusal: Ruling) -> Ruling {
+    match status.as_u16() {
+        ..400 => Ruling::TookEffect,
+        402 | 409 | 410 | 422 => refusal,
+        408 => Ruling::Unknown,
+        400..=499 | 501 | 503 => Ruling::Failed,
+        _ => Ruling::Unknown,
+    }
+}
+
+fn by_grpc_status(code: u8, refusal: Ruling) -> Ruling {
+    match code {
+        grpc::OK => Ruling::TookEffect,
+        grpc::ALREADY_EXISTS | grpc::FAILED_PRECONDITION => refusal,
+        grpc::INVALID_ARGUMENT
+        | grpc::NOT_FOUND
+        | grpc::PERMISSION_DENIED
+        | grpc::RESOURCE_EXHAUSTED
+        | grpc::ABORTED
+        | grpc::OUT_OF_RANGE
+        | grpc::UNIMPLEMENTED
+        | grpc::UNAVAILABLE
+        | grpc::UNAUTHENTICATED => Ruling::Failed,
+        _ => Ruling::Unknown,
+    }
+}

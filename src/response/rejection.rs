@@ -1,0 +1,241 @@
+//! The layers' refusals, and their HTTP and gRPC forms.
+
+use std::error::Error;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderName, HeaderValue, Response, StatusCode};
+use percent_encoding::{CONTROLS, utf8_percent_encode};
+
+use super::{Outcome, grpc};
+use crate::{BoxError, RecordId};
+
+/// Why a request was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum RejectionKind {
+    /// 400: a required key is absent.
+    KeyMissing,
+    /// 400: a key is malformed, or two differ.
+    KeyInvalid,
+    /// 400: the form token is missing, expired, never issued, or another user's.
+    TokenInvalid,
+    /// 400: the request's body broke off.
+    BodyUnreadable,
+    /// 401: the request has no user.
+    ScopeMissing,
+    /// 409: the first request is still running.
+    InFlight,
+    /// 409: the first request is done, and its response is not to be had.
+    Duplicate,
+    /// 409: the user's lock is held.
+    Busy,
+    /// 413: the body is past `max_request_body`.
+    BodyTooLarge,
+    /// 422: the key or token was used for another payload.
+    KeyReused,
+    /// 429: the user is inside the cooldown.
+    CoolingDown,
+    /// 500: a run may have taken effect.
+    InDoubt,
+    /// 500: the layers are set up wrongly. The log names the cure.
+    Misconfigured,
+    /// 503: the store is down, slow or full. A retry is safe.
+    StoreUnavailable,
+}
+
+impl RejectionKind {
+    /// The code that clients see, such as `in-flight`.
+    pub fn code(self) -> &'static str {
+        self.forms().0
+    }
+
+    fn forms(self) -> (&'static str, StatusCode, u8) {
+        use StatusCode as Http;
+        match self {
+            Self::KeyMissing => ("key-missing", Http::BAD_REQUEST, grpc::INVALID_ARGUMENT),
+            Self::KeyInvalid => ("key-invalid", Http::BAD_REQUEST, grpc::INVALID_ARGUMENT),
+            Self::TokenInvalid => ("token-invalid", Http::BAD_REQUEST, grpc::INVALID_ARGUMENT),
+            Self::BodyUnreadable => ("body-unreadable", Http::BAD_REQUEST, grpc::INVALID_ARGUMENT),
+            Self::ScopeMissing => ("scope-missing", Http::UNAUTHORIZED, grpc::UNAUTHENTICATED),
+            Self::InFlight => ("in-flight", Http::CONFLICT, grpc::ABORTED),
+            Self::Duplicate => ("duplicate", Http::CONFLICT, grpc::ALREADY_EXISTS),
+            Self::Busy => ("busy", Http::CONFLICT, grpc::ABORTED),
+            Self::BodyTooLarge => {
+                ("body-too-large", Http::PAYLOAD_TOO_LARGE, grpc::RESOURCE_EXHAUSTED)
+            }
+            Self::KeyReused => {
+                ("key-reused", Http::UNPROCESSABLE_ENTITY, grpc::FAILED_PRECONDITION)
+            }
+            Self::CoolingDown => {
+                ("cooling-down", Http::TOO_MANY_REQUESTS, grpc::RESOURCE_EXHAUSTED)
+            }
+            Self::InDoubt => ("in-doubt", Http::INTERNAL_SERVER_ERROR, grpc::UNKNOWN),
+            Self::Misconfigured => ("misconfigured", Http::INTERNAL_SERVER_ERROR, grpc::INTERNAL),
+            Self::StoreUnavailable => {
+                ("store-unavailable", Http::SERVICE_UNAVAILABLE, grpc::UNAVAILABLE)
+            }
+        }
+    }
+}
+
+/// A refusal, found in its response's extensions and given to `on_reject`.
+///
+/// It displays as a sentence for the client, which never holds anything that the client sent.
+#[derive(Clone, Debug)]
+pub struct Rejection {
+    kind: RejectionKind,
+    detail: &'static str,
+    retry_after_secs: Option<u64>,
+    record_id: Option<RecordId>,
+    first_status: Option<StatusCode>,
+    source: Option<Arc<dyn Error + Send + Sync>>,
+}
+
+impl Rejection {
+    /// Carries the code in every form of a refusal, so that a client need not read the body.
+    pub(crate) const CODE_HEADER: HeaderName = HeaderName::from_static("once-code");
+
+    pub(crate) fn new(kind: RejectionKind, detail: &'static str) -> Self {
+        use RejectionKind::{Busy, InFlight, StoreUnavailable};
+        let retry_after_secs = matches!(kind, InFlight | Busy | StoreUnavailable).then_some(1);
+        Self { kind, detail, retry_after_secs, record_id: None, first_status: None, source: None }
+    }
+
+    pub(crate) fn duplicate(first_status: StatusCode) -> Self {
+        let detail = "This request was already processed, and its response cannot be sent again.";
+        Self { first_status: Some(first_status), ..Self::new(RejectionKind::Duplicate, detail) }
+    }
+
+    pub(crate) fn in_doubt(id: RecordId) -> Self {
+        tracing::warn!(record_id = %id, "refused a request that is in doubt; `resolve` settles it");
+        let detail = "This request may have taken effect. Check before you send it as a new one.";
+        Self { record_id: Some(id), ..Self::new(RejectionKind::InDoubt, detail) }
+    }
+
+    pub(crate) fn cooling_down(time_left: Duration) -> Self {
+        let seconds = crate::store::millis(time_left).div_ceil(1000).max(1);
+        let detail = "This was done a moment ago. Wait before you do it again.";
+        Self { retry_after_secs: Some(seconds), ..Self::new(RejectionKind::CoolingDown, detail) }
+    }
+
+    pub(crate) fn misconfigured(cure: &str) -> Self {
+        tracing::error!("{cure}");
+        Self::new(RejectionKind::Misconfigured, "The server is set up wrongly; its log says how.")
+    }
+
+    pub(crate) fn unavailable(cause: impl Into<BoxError>) -> Self {
+        let cause = cause.into();
+        tracing::warn!(error = &*cause as &dyn Error, "refused a request as store-unavailable");
+        let detail = "The request could not be completed now. It is safe to send it again.";
+        Self::new(RejectionKind::StoreUnavailable, detail).caused_by(cause)
+    }
+
+    pub(crate) fn caused_by(self, source: impl Into<BoxError>) -> Self {
+        Self { source: Some(source.into().into()), ..self }
+    }
+
+    /// Why the request was refused.
+    pub fn kind(&self) -> RejectionKind {
+        self.kind
+    }
+
+    /// The code that clients see, such as `in-flight`.
+    pub fn code(&self) -> &'static str {
+        self.kind.code()
+    }
+
+    /// The HTTP status of the default response.
+    pub fn status(&self) -> StatusCode {
+        self.kind.forms().1
+    }
+
+    /// When to try again, in whole seconds, where a retry can help.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after_secs.map(Duration::from_secs)
+    }
+
+    /// For `in-doubt`, the record to inspect and resolve.
+    pub fn record_id(&self) -> Option<RecordId> {
+        self.record_id
+    }
+
+    /// For `duplicate`, the status of the first response.
+    pub fn first_status(&self) -> Option<StatusCode> {
+        self.first_status
+    }
+
+    /// Makes the response, from `custom` if there is one.
+    pub(crate) fn respond(self, custom: Option<Response<Bytes>>, is_grpc: bool) -> Response<Bytes> {
+        let mut response =
+            custom.unwrap_or_else(|| if is_grpc { self.grpc_status() } else { self.problem() });
+        let headers = response.headers_mut();
+        headers.insert(Self::CODE_HEADER, HeaderValue::from_static(self.code()));
+        if let Some(seconds) = self.retry_after_secs {
+            headers.entry(RETRY_AFTER).or_insert_with(|| seconds.into());
+        }
+        // Stated, since a layer around this one must not judge a refusal by its status.
+        let outcome = match self.kind {
+            RejectionKind::InDoubt => Outcome::Unknown,
+            _ => Outcome::Failed,
+        };
+        response.extensions_mut().insert(outcome);
+        response.extensions_mut().insert(self);
+        response
+    }
+
+    fn problem(&self) -> Response<Bytes> {
+        let mut problem = serde_json::json!({
+            "title": self.status().canonical_reason(),
+            "status": self.status().as_u16(),
+            "code": self.code(),
+            "detail": self.detail,
+        });
+        if let Some(id) = self.record_id {
+            problem["record_id"] = id.to_string().into();
+        }
+        if let Some(status) = self.first_status {
+            problem["first_status"] = status.as_u16().into();
+        }
+        let mut response = Response::new(Bytes::from(problem.to_string()));
+        *response.status_mut() = self.status();
+        let media_type = HeaderValue::from_static("application/problem+json");
+        response.headers_mut().insert(CONTENT_TYPE, media_type);
+        response
+    }
+
+    /// A trailers-only response: the status is in the headers, and there is no body.
+    fn grpc_status(&self) -> Response<Bytes> {
+        let mut response = Response::new(Bytes::new());
+        let headers = response.headers_mut();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+        headers.insert(grpc::STATUS, u16::from(self.kind.forms().2).into());
+        let message =
+            utf8_percent_encode(&format!("{}: {self}", self.code()), CONTROLS).to_string();
+        let texts = [
+            ("grpc-message", Some(message)),
+            ("once-record-id", self.record_id.map(|id| id.to_string())),
+        ];
+        for (name, text) in texts {
+            if let Some(Ok(value)) = text.map(HeaderValue::try_from) {
+                headers.insert(name, value);
+            }
+        }
+        response
+    }
+}
+
+impl fmt::Display for Rejection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.detail)
+    }
+}
+
+impl Error for Rejection {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        self.source.as_deref().map(|source| source as _)
+    }
+}

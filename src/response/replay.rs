@@ -1,0 +1,73 @@
+//! Answering a duplicate with the stored response.
+
+use bytes::Bytes;
+use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
+use http::{HeaderMap, HeaderName, HeaderValue, Response};
+use sfv::{BareItem, List, ListEntry, Parser};
+
+use super::Rejection;
+use super::stored::Stored;
+use crate::{Body, RecordId};
+
+const REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
+/// Each field that names a response's compression, with the request's field that must allow it.
+static CODINGS: [(HeaderName, HeaderName); 2] = [
+    (CONTENT_ENCODING, ACCEPT_ENCODING),
+    (HeaderName::from_static("grpc-encoding"), HeaderName::from_static("grpc-accept-encoding")),
+];
+
+/// `request` is `None` where duplicates are rejected instead.
+pub(crate) fn replay<B>(
+    id: RecordId,
+    answer: &Bytes,
+    request: Option<&HeaderMap>,
+) -> Result<Response<Body<B>>, Rejection> {
+    let Stored { status, content } =
+        Stored::decode(answer).ok_or_else(|| Rejection::in_doubt(id))?;
+    let mut content = content
+        .filter(|content| request.is_some_and(|request| can_read(request, &content.headers)))
+        .ok_or_else(|| Rejection::duplicate(status))?;
+    // Fails only for a map that is already as large as a map can be.
+    let _ = content.headers.try_insert(REPLAYED, HeaderValue::from_static("true"));
+    let mut response = Response::new(Body::buffered(content.body, content.trailers));
+    *response.status_mut() = status;
+    *response.headers_mut() = content.headers;
+    Ok(response)
+}
+
+fn can_read(request: &HeaderMap, response: &HeaderMap) -> bool {
+    CODINGS.iter().all(|(used, allowed)| {
+        if !response.contains_key(used) {
+            return true;
+        }
+        let allowed = codings(request, allowed).unwrap_or_default();
+        let is_allowed = |coding: &str| {
+            let listed = |name: &str| allowed.iter().find(|(listed, _)| listed == name);
+            coding == "identity"
+                || listed(coding).or(listed("*")).is_some_and(|(_, wanted)| *wanted)
+        };
+        codings(response, used)
+            .is_some_and(|used| used.iter().all(|(coding, _)| is_allowed(coding)))
+    })
+}
+
+/// The codings that a field lists, each with whether its weight is above zero.
+fn codings(headers: &HeaderMap, name: &HeaderName) -> Option<Vec<(String, bool)>> {
+    let lines: Vec<_> = headers.get_all(name).iter().map(HeaderValue::as_bytes).collect();
+    let mut text = lines.join(&b',').to_ascii_lowercase();
+    // These fields are Structured Field lists, but for allowing space anywhere.
+    text.retain(|byte| !byte.is_ascii_whitespace());
+    let list: List = Parser::new(&text).parse().ok()?;
+    let coding = |entry: &ListEntry| {
+        let ListEntry::Item(item) = entry else {
+            return None;
+        };
+        let wanted = match item.params.get("q") {
+            Some(BareItem::Integer(weight)) => i64::from(*weight) > 0,
+            Some(BareItem::Decimal(weight)) => f64::from(*weight) > 0.0,
+            _ => true,
+        };
+        Some((item.bare_item.as_token()?.as_str().to_owned(), wanted))
+    };
+    list.iter().map(coding).collect()
+}
