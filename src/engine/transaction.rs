@@ -3,6 +3,7 @@
 //! The transaction begins when the handler first asks for it. So a lock inside is taken before a
 //! connection is held, and a handler that calls other services first holds none meanwhile.
 
+use std::mem;
 use std::sync::Arc;
 
 use tokio::sync::Mutex;
@@ -16,7 +17,7 @@ use crate::store::{StoreError, StoreErrorKind};
 pub(crate) struct Unit {
     #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
     lease: Arc<super::lease::Lease>,
-    stage: Mutex<Stage>,
+    stage: Arc<Mutex<Stage>>,
     /// Locks to release once the transaction has ended; `None` from then on.
     deferred: parking_lot::Mutex<Option<Vec<(Claim, Ending)>>>,
 }
@@ -40,7 +41,7 @@ impl Claim {
             Arc::new(Unit {
                 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
                 lease: Arc::clone(&self.lease),
-                stage: Mutex::new(Stage::NotBegun),
+                stage: Arc::new(Mutex::new(Stage::NotBegun)),
                 deferred: parking_lot::Mutex::new(Some(Vec::new())),
             })
         })
@@ -79,7 +80,9 @@ impl Unit {
             // A swap from the claimed value, so it changes nothing if the commit landed after all.
             lease.settlement(&Ending::Failed).write_or_retry().await;
         }
-        self.release_locks().await;
+        let may_have_committed =
+            result.as_ref().err().is_none_or(|error| error.kind() == StoreErrorKind::Uncertain);
+        self.release_locks(may_have_committed).await;
         lease.engine.shared.rooms.wake((lease.id, lease.submit.payload));
         result
     }
@@ -90,21 +93,30 @@ impl Unit {
             // A transaction that cannot be reached is never committed either.
             let _ = claim.engine().call("rollback", transaction.rollback()).await;
         }
-        self.release_locks().await;
+        self.release_locks(false).await;
         claim.settle(ending).await;
     }
 
+    /// Takes the transaction from the handler. If a task of the handler's still holds the
+    /// connection, the transaction is dropped as soon as that lets go.
     async fn end(&self, claim: &Claim) -> Stage {
-        match timeout(claim.engine().terms.limits.store_timeout, self.stage.lock()).await {
-            Ok(mut stage) => std::mem::replace(&mut *stage, Stage::Ended),
-            Err(_) => Stage::Ended,
-        }
+        let engine = claim.engine();
+        let stage = Arc::clone(&self.stage);
+        let mut take =
+            Box::pin(async move { mem::replace(&mut *stage.lock().await, Stage::Ended) });
+        timeout(engine.terms.limits.store_timeout, &mut take).await.unwrap_or_else(|_| {
+            let take = timeout(engine.max_run(), take);
+            engine.spawn(async move { drop(take.await) });
+            Stage::Ended
+        })
     }
 
-    async fn release_locks(&self) {
+    async fn release_locks(&self, may_have_committed: bool) {
         let deferred = self.deferred.lock().take();
         for (claim, ending) in deferred.into_iter().flatten() {
-            claim.settle(ending).await;
+            // A success that was rolled back starts no cooldown, which would refuse its retry.
+            let is_undone = matches!(ending, Ending::Done(_)) && !may_have_committed;
+            claim.settle(if is_undone { Ending::Failed } else { ending }).await;
         }
     }
 }
@@ -126,6 +138,7 @@ mod begin {
 
     pub(crate) enum UnitError {
         Ended,
+        RolledBack,
         Displaced,
         Store(StoreError),
     }
@@ -141,17 +154,17 @@ mod begin {
         ) -> Result<MappedMutexGuard<'_, C>, UnitError> {
             let mut stage = self.stage.lock().await;
             if self.lease.has(Signal::Ended) {
-                *stage = Stage::Ended;
+                return Err(UnitError::Ended);
             }
             if matches!(*stage, Stage::NotBegun | Stage::Denied) {
                 *stage = Stage::Denied;
                 *stage = Stage::Open(self.begin().await?);
             }
             MutexGuard::try_map(stage, |stage| match stage {
-                Stage::Open(transaction) => transaction.connection().downcast_mut(),
+                Stage::Open(transaction) => transaction.connection()?.downcast_mut(),
                 _ => None,
             })
-            .map_err(|_| UnitError::Ended)
+            .map_err(|_| UnitError::RolledBack)
         }
 
         /// Waits its turn for a connection, so the pool and `max_run` bound it, not `store_timeout`.

@@ -63,10 +63,11 @@ impl<DB: Database> Tx<DB> {
     ///
     /// # Errors
     ///
-    /// If the transaction cannot begin, or the run has ended.
+    /// If the transaction cannot begin or has been rolled back, or the run has ended.
     pub async fn lock(&self) -> Result<TxConnection<'_, DB>, TxError> {
         self.unit.connection().await.map(TxConnection).map_err(|error| match error {
             UnitError::Ended => TxError::Ended,
+            UnitError::RolledBack => TxError::RolledBack,
             UnitError::Displaced => TxError::TakenOver,
             UnitError::Store(error) => TxError::Store(error),
         })
@@ -129,6 +130,9 @@ pub enum TxError {
     /// A retry took the record over before the transaction began.
     #[error("a retry has taken this submit over")]
     TakenOver,
+    /// The transaction has been rolled back, as sqlx does when a nested `begin` fails.
+    #[error("the transaction has been rolled back")]
+    RolledBack,
     /// The response has been made, and the transaction is over.
     #[error("the `Tx` was used after its run had ended")]
     Ended,
@@ -151,7 +155,7 @@ impl axum::response::IntoResponse for TxError {
     fn into_response(self) -> axum::response::Response {
         use crate::Rejection;
         let rejection = match self {
-            Self::TakenOver | Self::Store(_) => Rejection::unavailable(self),
+            Self::TakenOver | Self::RolledBack | Self::Store(_) => Rejection::unavailable(self),
             _ => Rejection::misconfigured(&self.to_string()).caused_by(self),
         };
         // With no transaction nothing was written, so it keeps a refusal's `Outcome::Failed`.

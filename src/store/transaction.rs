@@ -29,8 +29,9 @@ pub(crate) enum Begun {
 
 /// An open transaction. Dropping it rolls it back.
 pub(crate) trait Transaction: Send {
-    /// The `sqlx::Database::Connection` that the handler writes through.
-    fn connection(&mut self) -> &mut dyn Any;
+    /// The `sqlx::Database::Connection` that the handler writes through, unless the transaction
+    /// is known to have been rolled back.
+    fn connection(&mut self) -> Option<&mut dyn Any>;
 
     /// Writes `done` to the record and commits, unless the server has ended or aborted the
     /// transaction meanwhile. After an error that is not `Uncertain`, nothing was committed.

@@ -15,7 +15,18 @@ pub struct Database {
 impl Database {
     pub async fn empty() -> Self {
         let (url, _files) = fresh_database().await;
-        Self { observer: Pool::connect_lazy(&url).unwrap(), url, _files }
+        Self { _files, ..Self::at(url) }
+    }
+
+    pub fn at(url: String) -> Self {
+        Self { observer: Pool::connect_lazy(&url).unwrap(), url, _files: None }
+    }
+
+    /// Adds a table with the rows 1 and 2 to contend for, and gives a pool to do so from.
+    pub async fn with_counters(&self) -> Pool<Db> {
+        self.run("CREATE TABLE counters (id INT PRIMARY KEY, total INT)").await;
+        self.run("INSERT INTO counters VALUES (1, 0), (2, 0)").await;
+        self.observer.clone()
     }
 
     pub fn pool(&self, connections: u32) -> Pool<Db> {

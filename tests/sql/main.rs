@@ -5,9 +5,11 @@
 #![cfg(all(feature = "mysql", feature = "postgres", feature = "sqlite"))]
 #![allow(clippy::duplicate_mod)]
 
+mod client;
 mod mariadb;
 mod postgres;
 mod sqlite;
+mod tap;
 
 /// Makes a test of each named function.
 macro_rules! tests {

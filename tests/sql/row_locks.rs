@@ -7,7 +7,7 @@ use testbed::eventually;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tower_once::RecordId;
-use tower_once::store::{Store, StoreErrorKind, Write, Written};
+use tower_once::store::{Store, StoreErrorKind, Write, Written, conformance};
 
 use super::Db;
 use super::database::Database;
@@ -15,6 +15,7 @@ use super::stores::{HOUR, claim, id};
 
 scenarios!(
     calls_on_a_locked_row_leave_the_pool_free,
+    no_call_on_another_row_waits_for_a_locked_one,
     a_swap_gives_up_on_a_row_that_stays_locked,
     a_dropped_call_that_is_blocked_frees_its_connection,
     one_of_the_inserts_behind_a_rollback_wins,
@@ -55,6 +56,15 @@ async fn calls_on_a_locked_row_leave_the_pool_free() {
 
     holder.rollback().await.unwrap();
     assert_eq!(swap.await.unwrap().unwrap(), Written::Applied);
+}
+
+/// A statement that scanned the table, and did not go by the key, would stop at the locked row.
+async fn no_call_on_another_row_waits_for_a_locked_one() {
+    let database = Database::empty().await;
+    let store = database.store(10).await;
+    database.run(INSERT).await;
+    let _holder = hold(&database, UPDATE).await;
+    conformance::run(store).await;
 }
 
 async fn a_swap_gives_up_on_a_row_that_stays_locked() {

@@ -1,8 +1,9 @@
 //! The scenarios on SQLite.
 
-use sqlx::{Connection, Executor, SqliteConnection};
+use sqlx::{Connection, Executor, Pool, SqliteConnection};
 
 type Db = sqlx::Sqlite;
+type OtherDb = sqlx::MySql;
 type SqlStore = tower_once::store::SqliteStore;
 
 macro_rules! scenarios {
@@ -13,8 +14,16 @@ macro_rules! scenarios {
     };
 }
 
+#[path = "crashes.rs"]
+mod crashes;
 #[path = "database.rs"]
 mod database;
+#[path = "endings.rs"]
+mod endings;
+#[path = "ledger.rs"]
+mod ledger;
+#[path = "sharing.rs"]
+mod sharing;
 #[path = "stores.rs"]
 mod stores;
 
@@ -26,4 +35,9 @@ async fn fresh_database() -> (String, Option<tempfile::TempDir>) {
     connection.execute("PRAGMA journal_mode = WAL").await.unwrap();
     connection.close().await.unwrap();
     (url, Some(directory))
+}
+
+/// Meets an error on which SQLite rolls the transaction back by itself.
+async fn break_the_transaction(connection: &mut SqliteConnection, _other: &Pool<Db>) {
+    connection.execute("INSERT OR ROLLBACK INTO counters VALUES (1, 0)").await.unwrap_err();
 }

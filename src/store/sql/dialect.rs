@@ -40,12 +40,10 @@ pub(super) trait Dialect: Driver {
         write: &Write,
     ) -> impl Pending<Insert> {
         async move {
-            let id = Arg::id(&write.id);
-            if let Some(row) = Self::fetch(connection, &sql.read, &[id]).await? {
+            if let Some(row) = Self::fetch(connection, &sql.read, &[Arg::id(&write.id)]).await? {
                 return Ok(Insert::Present(row));
             }
-            let args = [Arg::Bytes(&write.value), Arg::ttl(write), id];
-            match Self::execute(connection, &sql.insert, &args).await {
+            match Self::execute(connection, &sql.insert, &Arg::of(write)).await {
                 Ok(_) => Ok(Insert::Applied),
                 Err(sqlx::Error::Database(error)) if error.is_unique_violation() => {
                     Ok(Insert::Raced)
@@ -83,11 +81,11 @@ pub(super) struct Statements {
     pub(super) read: SqlStr,
     /// `id`. Gives a [`Row`] unless it is locked. `None` where rows have no locks.
     pub(super) read_unlocked: Option<SqlStr>,
-    /// `value, ttl, id`.
+    /// `id, value, ttl`.
     pub(super) insert: SqlStr,
-    /// `value, ttl, id`. Overwrites an expired row.
+    /// `id, value, ttl`. Overwrites an expired row.
     pub(super) revive: SqlStr,
-    /// `value, ttl, id, expected`. Overwrites a live row.
+    /// `id, expected, value, ttl`. Overwrites a live row.
     pub(super) swap: SqlStr,
     /// `value, ttl, id, claimed`. Overwrites the row that this transaction has locked.
     pub(super) complete: SqlStr,
@@ -132,16 +130,13 @@ impl<'a> Arg<'a> {
         Self::Bytes(id.as_bytes())
     }
 
-    pub(super) fn ttl(write: &Write) -> Self {
-        match millis(write.ttl) {
-            0 => Self::Int(DELETED),
-            ttl => Self::Int(ttl.min(LONGEST).cast_signed()),
-        }
-    }
-
-    /// The parameters of `swap` and `complete`.
-    pub(super) fn replacing(old: &'a [u8], write: &'a Write) -> [Self; 4] {
-        [Self::Bytes(&write.value), Self::ttl(write), Self::id(&write.id), Self::Bytes(old)]
+    /// The write's id, value and time to live.
+    pub(super) fn of(write: &'a Write) -> [Self; 3] {
+        let ttl = match millis(write.ttl) {
+            0 => DELETED,
+            ttl => ttl.min(LONGEST).cast_signed(),
+        };
+        [Self::id(&write.id), Self::Bytes(&write.value), Self::Int(ttl)]
     }
 }
 

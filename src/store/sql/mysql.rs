@@ -37,19 +37,21 @@ impl Dialect for MySql {
 
     fn statements(table: &Table) -> Statements {
         let read = format!("SELECT value, expires_at - {NOW} FROM `{table}` WHERE id = ?");
-        // `UPDATE` has no `SKIP LOCKED`, so it asks a query that has. `LIMIT` keeps them apart.
+        // `UPDATE` has no `SKIP LOCKED`, so it joins a query that has. `LIMIT` keeps the two apart.
+        // With a subquery in place of the join, MariaDB scans and locks the whole table.
         let update = |condition: &str| {
             statement(format!(
-                "UPDATE `{table}` SET value = ?, expires_at = {NOW} + ? WHERE id = (\
-                     SELECT id FROM (SELECT id FROM `{table}` WHERE id = ? AND {condition} \
-                                     LIMIT 1 FOR UPDATE SKIP LOCKED) AS unlocked)"
+                "UPDATE (SELECT id FROM `{table}` WHERE id = ? AND {condition} \
+                         LIMIT 1 FOR UPDATE SKIP LOCKED) AS unlocked \
+                 STRAIGHT_JOIN `{table}` AS record FORCE INDEX (PRIMARY) ON record.id = unlocked.id \
+                 SET record.value = ?, record.expires_at = {NOW} + ?"
             ))
         };
         Statements {
             read_unlocked: Some(statement(format!("{read} FOR UPDATE SKIP LOCKED"))),
             read: statement(read),
             insert: statement(format!(
-                "INSERT INTO `{table}` (value, expires_at, id) VALUES (?, {NOW} + ?, ?)"
+                "INSERT INTO `{table}` (id, value, expires_at) VALUES (?, ?, {NOW} + ?)"
             )),
             revive: update(&format!("expires_at <= {NOW}")),
             swap: update(&format!("value = ? AND expires_at > {NOW}")),

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use sqlx::Pool;
 use sqlx::pool::PoolConnection;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
 
 use super::dialect::Dialect;
 use crate::RecordId;
@@ -61,12 +62,18 @@ impl<D: Dialect> SharedPool<D> {
     }
 
     /// Waits for a turn to run a transaction on `id`, which counts as open from now on.
-    pub(super) async fn turn(self: &Arc<Self>, id: RecordId) -> Turn<D> {
+    pub(super) async fn turn(self: &Arc<Self>, id: RecordId) -> Result<Turn<D>, StoreError> {
         *self.open.lock().entry(id).or_default() += 1;
         let mut turn = Turn { pool: Arc::clone(self), id, _permit: None };
+        let permit = Arc::clone(&self.transactions).acquire_owned();
+        let permit = timeout(self.pool.options().get_acquire_timeout(), permit).await;
+        let permit = permit.map_err(|elapsed| {
+            let message = "no turn for a transaction came within the pool's `acquire_timeout`";
+            StoreError::with_source(StoreErrorKind::Refused, message, elapsed)
+        })?;
         // The semaphore is never closed.
-        turn._permit = Arc::clone(&self.transactions).acquire_owned().await.ok();
-        turn
+        turn._permit = permit.ok();
+        Ok(turn)
     }
 
     pub(super) fn is_open(&self, id: RecordId) -> bool {

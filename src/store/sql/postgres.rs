@@ -32,32 +32,31 @@ impl Dialect for Postgres {
         SELECT pg_advisory_xact_lock(x'746f775f6f6e6365'::bigint)";
 
     fn statements(table: &Table) -> Statements {
-        let read = format!(r#"SELECT value, expires_at - {NOW} FROM "{table}" WHERE id ="#);
-        let set = format!(r#"UPDATE "{table}" SET value = $1, expires_at = {NOW} + $2"#);
-        let update = |condition: &str| {
+        let read = format!(r#"SELECT value, expires_at - {NOW} FROM "{table}" WHERE id = $1"#);
+        let update = |condition: &str, value: &str, ttl: &str| {
             statement(format!(
-                r#"{set} WHERE id = (
-                    SELECT id FROM "{table}" WHERE id = $3 AND {condition} FOR UPDATE SKIP LOCKED)"#
+                r#"UPDATE "{table}" SET value = {value}, expires_at = {NOW} + {ttl} WHERE id = (
+                    SELECT id FROM "{table}" WHERE id = $1 AND {condition} FOR UPDATE SKIP LOCKED)"#
             ))
         };
         Statements {
-            read: statement(format!("{read} $1")),
-            read_unlocked: Some(statement(format!("{read} $1 FOR UPDATE SKIP LOCKED"))),
+            read_unlocked: Some(statement(format!("{read} FOR UPDATE SKIP LOCKED"))),
             // Reads and inserts in one round trip. `$4` says that the commit need not be synced.
             insert: statement(format!(
-                r#"WITH present AS ({read} $3), inserted AS (
-                    INSERT INTO "{table}" (value, expires_at, id)
-                    SELECT $1, {NOW} + $2, $3 WHERE NOT EXISTS (SELECT FROM present)
+                r#"WITH present AS ({read}), inserted AS (
+                    INSERT INTO "{table}" (id, value, expires_at)
+                    SELECT $1, $2, {NOW} + $3 WHERE NOT EXISTS (SELECT FROM present)
                     ON CONFLICT DO NOTHING
                     RETURNING CASE $4 WHEN 1 THEN set_config('synchronous_commit', 'off', true) END)
                 SELECT * FROM present UNION ALL SELECT NULL, 0 FROM inserted"#
             )),
-            revive: update(&format!("expires_at <= {NOW}")),
-            swap: update(&format!("value = $4 AND expires_at > {NOW}")),
+            read: statement(read),
+            revive: update(&format!("expires_at <= {NOW}"), "$2", "$3"),
+            swap: update(&format!("value = $2 AND expires_at > {NOW}"), "$3", "$4"),
             // Fails in an aborted transaction, whose `COMMIT` would roll back without an error.
             complete: statement(format!(
-                "{set} WHERE id = $3 AND value = $4 \
-                 AND current_setting('tower_once.open', true) = 'on'"
+                r#"UPDATE "{table}" SET value = $1, expires_at = {NOW} + $2
+                WHERE id = $3 AND value = $4 AND current_setting('tower_once.open', true) = 'on'"#
             )),
             purge: statement(format!(
                 r#"DELETE FROM "{table}" WHERE id = ANY (ARRAY(
@@ -85,8 +84,8 @@ impl Dialect for Postgres {
         sql: &Statements,
         write: &Write,
     ) -> sqlx::Result<Insert> {
-        let skips_sync = Arg::Int(write.is_provisional.into());
-        let args = [Arg::Bytes(&write.value), Arg::ttl(write), Arg::id(&write.id), skips_sync];
+        let [id, value, ttl] = Arg::of(write);
+        let args = [id, value, ttl, Arg::Int(write.is_provisional.into())];
         Ok(match Self::fetch(connection, &sql.insert, &args).await? {
             Some(Row { value: None, .. }) => Insert::Applied,
             Some(row) => Insert::Present(row),

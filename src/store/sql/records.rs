@@ -109,8 +109,7 @@ impl<D: Dialect> Records<D> {
         if let Some(entry) = row.live() {
             return Ok(Some(Written::Found(entry.value)));
         }
-        let args = [Arg::Bytes(&write.value), Arg::ttl(write), Arg::id(&write.id)];
-        let revived = D::execute(connection, &self.sql.revive, &args).await?;
+        let revived = D::execute(connection, &self.sql.revive, &Arg::of(write)).await?;
         Ok((revived > 0).then_some(Written::Applied))
     }
 
@@ -119,7 +118,8 @@ impl<D: Dialect> Records<D> {
         loop {
             if !self.pool.is_open(write.id) {
                 let mut connection = self.pool.writer().await?;
-                let args = Arg::replacing(expected, &write);
+                let [id, value, ttl] = Arg::of(&write);
+                let args = [id, Arg::Bytes(expected), value, ttl];
                 let result = D::execute(&mut connection, &self.sql.swap, &args).await;
                 connection.give_back_after(&result);
                 if let Some(1..) = self.unless_conflict(result.map(Some))? {

@@ -31,17 +31,21 @@ impl Dialect for Sqlite {
     const IS_EMBEDDED: bool = true;
 
     fn statements(table: &Table) -> Statements {
-        let update =
-            format!(r#"UPDATE "{table}" SET value = ?1, expires_at = {NOW} + ?2 WHERE id = ?3"#);
+        let update = |value: &str, ttl: &str, condition: &str| {
+            statement(format!(
+                r#"UPDATE "{table}" SET value = {value}, expires_at = {NOW} + {ttl}
+                WHERE {condition}"#
+            ))
+        };
         Statements {
             read: read(table),
             read_unlocked: None,
             insert: statement(format!(
-                r#"INSERT INTO "{table}" (value, expires_at, id) VALUES (?1, {NOW} + ?2, ?3)"#
+                r#"INSERT INTO "{table}" (id, value, expires_at) VALUES (?1, ?2, {NOW} + ?3)"#
             )),
-            revive: statement(format!("{update} AND expires_at <= {NOW}")),
-            swap: statement(format!("{update} AND value = ?4 AND expires_at > {NOW}")),
-            complete: statement(format!("{update} AND value = ?4")),
+            revive: update("?2", "?3", &format!("id = ?1 AND expires_at <= {NOW}")),
+            swap: update("?3", "?4", &format!("id = ?1 AND value = ?2 AND expires_at > {NOW}")),
+            complete: update("?1", "?2", "id = ?3 AND value = ?4"),
             purge: statement(format!(
                 r#"DELETE FROM "{table}" WHERE rowid IN (
                     SELECT rowid FROM "{table}" WHERE expires_at <= {NOW}

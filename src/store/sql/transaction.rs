@@ -27,7 +27,7 @@ impl<D: Dialect> Records<D> {
     ) -> Result<Begun, StoreError> {
         let mut backoff = Backoff::default();
         loop {
-            let turn = self.pool.turn(id).await;
+            let turn = self.pool.turn(id).await?;
             let mut session = Session::new(self.pool.writer().await?, turn);
             let result = D::begin(session.connection()?, &self.table, id, &claimed).await;
             if let Ok(true) = result {
@@ -66,15 +66,16 @@ impl<D: Dialect> Open<D> {
     async fn complete_and_commit(&mut self, done: &Write) -> Result<(), StoreError> {
         let records = &self.records;
         let connection = self.session.connection()?;
-        match D::depth(connection) {
-            0 => return Err(gone()),
-            1 => {}
-            _ => return Err(refused("the handler left a nested transaction open")),
-        }
-        let args = Arg::replacing(&self.claimed, done);
+        let [id, value, ttl] = Arg::of(done);
+        let args = [value, ttl, id, Arg::Bytes(&self.claimed)];
         match D::execute(connection, &records.sql.complete, &args).await {
             Ok(0) => Err(gone()),
-            Ok(_) => D::commit(connection).await.map_err(|error| records.failed(error)),
+            // Counted only now, when the rollback that a dropped savepoint queues has been run.
+            Ok(_) => match D::depth(connection) {
+                0 => Err(gone()),
+                1 => D::commit(connection).await.map_err(|error| records.failed(error)),
+                _ => Err(refused("the handler left a nested transaction open")),
+            },
             Err(error) => Err(match records.failed(error) {
                 error if error.kind() != StoreErrorKind::Uncertain => error,
                 // Whatever became of the statement, no commit follows it.
@@ -88,12 +89,10 @@ impl<D: Dialect> Open<D> {
 }
 
 impl<D: Dialect> Transaction for Open<D> {
-    fn connection(&mut self) -> &mut dyn Any {
-        match self.session.connection() {
-            // sqlx rolls back the outer transaction when a nested `begin` fails or is dropped.
-            Ok(connection) if D::depth(connection) > 0 => connection,
-            _ => &mut self.claimed,
-        }
+    fn connection(&mut self) -> Option<&mut dyn Any> {
+        let connection = self.session.connection().ok()?;
+        // sqlx rolls back the outer transaction when a nested `begin` fails or is dropped.
+        (D::depth(connection) > 0).then_some(connection)
     }
 
     fn commit(mut self: Box<Self>, done: Write) -> StoreFuture<'static, ()> {

@@ -36,6 +36,11 @@ impl MariaDb {
         }
         this.port = free_port();
         this.restart().await;
+        if !is_mysql {
+            // Until its first clean stop, MariaDB's new files do not survive a kill.
+            this.server.stop().await;
+            this.restart().await;
+        }
         this.fresh_database().await;
         this
     }

@@ -81,6 +81,13 @@ impl SqlServer {
         panic!("{command:?} does not start:\n{}", self.log());
     }
 
+    /// Asks the server to stop, and waits until it has.
+    pub(crate) async fn stop(&self) {
+        let Some(mut process) = self.take_process() else { return };
+        process.signal("TERM");
+        tokio::task::spawn_blocking(move || process.child().wait()).await.unwrap().unwrap();
+    }
+
     /// Takes the running process, if there is one, out of the janitor's care.
     pub(crate) fn take_process(&self) -> Option<Process> {
         self.tell_janitor("");

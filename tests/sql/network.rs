@@ -1,0 +1,192 @@
+//! Transactions on a server: other instances, lost statements, and the server's own crash.
+
+use std::time::Duration;
+
+use axum::Router;
+use sqlx::Pool;
+use sqlx::pool::PoolOptions;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::crashes::start_victim;
+use super::database::Database;
+use super::ledger::{Gate, Ledger, PAST_THE_LEASE, just_book, once, routes};
+use super::sharing::{assert_all_in_flight, queue_behind_a_slow_run};
+use super::{BEGIN, Server, SqlStore};
+use crate::client::{retry, submit};
+use crate::tap::Tap;
+
+scenarios!(
+    another_instance_sees_an_open_transaction_past_its_lease,
+    instances_that_race_for_the_claim_never_wait_for_the_winner,
+    a_run_that_was_taken_over_while_it_queued_books_nothing,
+    a_commit_that_never_arrives_is_not_a_success,
+    a_lost_commit_reply_is_replayed_to_the_retry,
+    a_commit_that_lands_after_a_kill_is_replayed,
+    a_commit_that_dies_with_its_process_is_booked_by_the_retry,
+    a_begin_that_lands_after_it_was_cancelled_leaks_nothing,
+    a_crash_of_the_database_keeps_what_was_answered_and_no_more,
+);
+
+fn instance(store: &SqlStore) -> Router {
+    routes(just_book).layer(once(store).build().unwrap())
+}
+
+async fn another_instance_sees_an_open_transaction_past_its_lease() {
+    let (ledger, gate) = (Ledger::new(2).await, Gate::new());
+    let app = gate.after_booking().layer(once(&ledger.store).build().unwrap());
+    let first = tokio::spawn(submit(&app, "a"));
+    gate.wait_for_arrival().await;
+
+    let other = instance(&ledger.database.store(2).await);
+    sleep(PAST_THE_LEASE).await;
+    assert_all_in_flight(&other, "a").await;
+    submit(&other, "b").await.assert_booked("b");
+
+    gate.open();
+    first.await.unwrap().assert_booked("a");
+    assert!(submit(&other, "a").await.is_replay);
+    assert_eq!(ledger.bookings().await, 2);
+}
+
+async fn instances_that_race_for_the_claim_never_wait_for_the_winner() {
+    let ledger = Ledger::new(1).await;
+    let failing = ledger.app(|_| async { http::StatusCode::BAD_REQUEST });
+    let stores = Vec::from_iter((0..8).map(|_| SqlStore::new(ledger.database.pool(2))));
+    for round in 0..30 {
+        let (key, gate) = (round.to_string(), Gate::new());
+        if round % 2 == 1 {
+            submit(&failing, &key).await;
+        }
+        let apps = stores.iter().map(|s| gate.after_booking().layer(once(s).build().unwrap()));
+        let mut racers = JoinSet::from_iter(apps.map(|app| submit(&app, &key)));
+        while racers.len() > 1 {
+            racers.join_next().await.unwrap().unwrap().assert_refused("in-flight");
+        }
+        gate.open();
+        racers.join_next().await.unwrap().unwrap().assert_booked(&key);
+    }
+    assert_eq!(ledger.bookings().await, 30);
+}
+
+async fn a_run_that_was_taken_over_while_it_queued_books_nothing() {
+    let (ledger, gate) = (Ledger::new(2).await, Gate::new());
+    let [queued, slow] = queue_behind_a_slow_run(&ledger.store, &gate).await;
+    retry(&instance(&ledger.database.store(2).await), "a").await.assert_booked("a");
+
+    gate.open();
+    slow.await.unwrap().assert_booked("slow");
+    assert_eq!(queued.await.unwrap().status, 503);
+    assert!(submit(&ledger.app(just_book), "a").await.is_replay);
+    assert_eq!(ledger.bookings().await, 2);
+    ledger.assert_pool_is_clean().await;
+}
+
+async fn a_commit_that_never_arrives_is_not_a_success() {
+    interrupt_the_commit(false).await;
+}
+
+async fn a_lost_commit_reply_is_replayed_to_the_retry() {
+    interrupt_the_commit(true).await;
+}
+
+async fn interrupt_the_commit(lands: bool) {
+    let ledger = Ledger::new(1).await;
+    let tap = Tap::before(&ledger.database.url).await;
+    let app = instance(&SqlStore::new(Pool::connect_lazy(&tap.url).unwrap()));
+    let commit = tap.catch("COMMIT");
+    let first = tokio::spawn(submit(&app, "a"));
+    let commit = commit.await;
+    assert!(!first.is_finished());
+    if lands {
+        commit.lose_the_reply().await
+    } else {
+        drop(commit)
+    }
+
+    first.await.unwrap().assert_refused("store-unavailable");
+    assert_eq!(ledger.bookings().await, i64::from(lands));
+    let reply = retry(&app, "a").await;
+    reply.assert_booked("a");
+    assert_eq!((reply.is_replay, ledger.bookings().await), (lands, 1));
+}
+
+async fn a_commit_that_lands_after_a_kill_is_replayed() {
+    kill_inside_the_commit(true).await;
+}
+
+async fn a_commit_that_dies_with_its_process_is_booked_by_the_retry() {
+    kill_inside_the_commit(false).await;
+}
+
+async fn kill_inside_the_commit(lands: bool) {
+    let ledger = Ledger::new(2).await;
+    let tap = Tap::before(&ledger.database.url).await;
+    let commit = tap.catch("COMMIT");
+    let mut victim = start_victim(&tap.url, "after");
+    let commit = commit.await;
+    victim.kill();
+
+    // While the commit may yet land, nobody takes the record over.
+    let app = ledger.app(just_book);
+    sleep(PAST_THE_LEASE).await;
+    assert_all_in_flight(&app, "a").await;
+    if lands {
+        commit.lose_the_reply().await
+    } else {
+        drop(commit)
+    }
+
+    let reply = retry(&app, "a").await;
+    reply.assert_booked("a");
+    assert_eq!((reply.is_replay, ledger.bookings().await), (lands, 1));
+}
+
+async fn a_begin_that_lands_after_it_was_cancelled_leaks_nothing() {
+    let mut ledger = Ledger::new(1).await;
+    let tap = Tap::before(&ledger.database.url).await;
+    ledger.pool = PoolOptions::new().max_connections(1).connect_lazy(&tap.url).unwrap();
+    ledger.store = SqlStore::new(ledger.pool.clone());
+    let (cancel, cancelled) = (Gate::new(), Gate::new());
+    let gates = (cancel.clone(), cancelled.clone());
+    let app = ledger.app(move |run| {
+        let (cancel, cancelled) = gates.clone();
+        async move {
+            tokio::select! {
+                _ = run.tx.lock() => panic!("the transaction began"),
+                () = cancel.pass() => cancelled.pass().await,
+            }
+            run.booked()
+        }
+    });
+    let begin = tap.catch(BEGIN);
+    let first = tokio::spawn(submit(&app, "a"));
+    let begin = begin.await;
+    cancel.open();
+    cancelled.wait_for_arrival().await;
+    begin.release().await;
+    cancelled.open();
+
+    first.await.unwrap().assert_refused("store-unavailable");
+    retry(&ledger.app(just_book), "a").await.assert_booked("a");
+    timeout(Duration::from_secs(60), ledger.assert_pool_is_clean()).await.unwrap();
+}
+
+async fn a_crash_of_the_database_keeps_what_was_answered_and_no_more() {
+    let server = Server::start().await;
+    let (ledger, gate) = (Ledger::within(Database::at(server.url()), 3).await, Gate::new());
+    let app = ledger.app(just_book);
+    submit(&app, "answered").await.assert_booked("answered");
+    let slow = gate.after_booking().layer(once(&ledger.store).build().unwrap());
+    let open = tokio::spawn(submit(&slow, "open"));
+    gate.wait_for_arrival().await;
+
+    server.restart().await;
+    gate.open();
+    open.await.unwrap().assert_refused("store-unavailable");
+    assert_eq!(ledger.bookings().await, 1);
+
+    assert!(retry(&app, "answered").await.is_replay);
+    retry(&app, "open").await.assert_booked("open");
+    assert_eq!(ledger.bookings().await, 2);
+}
