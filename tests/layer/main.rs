@@ -1,0 +1,8 @@
+//! The layers as their users see them. Every test counts the handler's runs.
+#![cfg(feature = "axum")]
+
+mod backends;
+mod everywhere;
+mod faulty;
+mod kit;
+mod paused;
