@@ -7,6 +7,8 @@ mod error;
 pub(crate) mod id;
 mod lock_store;
 mod memory;
+#[cfg(feature = "redis")]
+mod redis;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
 mod sql;
 pub(crate) mod transaction;
@@ -16,6 +18,8 @@ pub use contract::{Entry, Store, StoreFuture, Write, Written};
 pub use error::{StoreError, StoreErrorKind};
 pub use lock_store::LockStore;
 pub use memory::MemoryStore;
+#[cfg(feature = "redis")]
+pub use redis::{RedisConnection, RedisStore, RedisStoreBuilder};
 #[cfg(feature = "mysql")]
 pub use sql::MySqlStore;
 #[cfg(feature = "postgres")]

@@ -3,8 +3,10 @@
 mod mariadb;
 mod postgres;
 mod process;
+mod redis;
 mod sql_server;
 
 pub use mariadb::MariaDb;
 pub use postgres::Postgres;
 pub use process::{Process, eventually, free_port};
+pub use redis::{Monitor, Proxy, Redis};

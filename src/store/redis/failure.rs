@@ -1,0 +1,77 @@
+//! What an error from Redis says about the write that met it.
+
+use std::borrow::Cow;
+
+use redis::{RedisError, Value};
+
+use crate::store::{StoreError, StoreErrorKind};
+
+/// Codes with which a server turns a command down before it changes anything, and what they mean.
+const REFUSALS: &[(&str, &str)] = &[
+    ("READONLY", "the Redis server is a replica, not the primary"),
+    ("MASTERDOWN", "the Redis server is a replica, not the primary"),
+    ("LOADING", "Redis is still loading its data"),
+    ("BUSY", "Redis is busy with a script"),
+    ("MISCONF", "Redis cannot save to disk, and refuses writes"),
+    ("NOREPLICAS", "Redis has too few replicas to take writes"),
+    ("NOAUTH", "Redis needs a password"),
+    ("NOPERM", "the Redis user lacks a permission that the store needs"),
+    ("WRONGTYPE", "the record's key holds another program's data"),
+    ("CLUSTERDOWN", "the Redis cluster is down"),
+    ("TRYAGAIN", "the Redis cluster is moving the record"),
+    ("MOVED", "another node of the Redis cluster has the record; a cluster needs connect_cluster"),
+    ("ASK", "another node of the Redis cluster has the record; a cluster needs connect_cluster"),
+];
+
+/// Whether the reply is an error with this code.
+pub(super) fn has_code(reply: &Value, code: &str) -> bool {
+    let Value::ServerError(error) = reply else {
+        return false;
+    };
+    // Redis 6.2 wraps an error from inside a script in a generic one.
+    let wrapped = |text: &str| text.split(' ').any(|word| word.strip_prefix('-') == Some(code));
+    error.code() == code || (error.code() == "ERR" && error.details().is_some_and(wrapped))
+}
+
+/// Whether the reply is how Redis 6.2 answers `SET NX GET`.
+pub(super) fn is_syntax_error(reply: &Value) -> bool {
+    matches!(reply, Value::ServerError(error) if error.details() == Some("syntax error"))
+}
+
+/// The error for a reply that is not the one asked for.
+pub(super) fn of_reply(reply: Value) -> StoreError {
+    let (kind, message) = if has_code(&reply, "OOM") {
+        (StoreErrorKind::Full, "Redis is out of memory")
+    } else if let Some((_, message)) = REFUSALS.iter().find(|(code, _)| has_code(&reply, code)) {
+        (StoreErrorKind::Refused, *message)
+    } else {
+        (StoreErrorKind::Uncertain, "Redis answered with an error")
+    };
+    match reply {
+        Value::ServerError(error) => StoreError::with_source(kind, message, error),
+        _ => unreadable(),
+    }
+}
+
+/// Leaves the reply out, since it can hold a stored response.
+pub(super) fn unreadable() -> StoreError {
+    StoreError::new(StoreErrorKind::Uncertain, "Redis sent a reply of an unexpected form")
+}
+
+/// The error for a command that may have been sent, and got no reply.
+pub(super) fn unanswered(error: RedisError) -> StoreError {
+    StoreError::with_source(StoreErrorKind::Uncertain, "the connection to Redis failed", error)
+}
+
+/// The error for something that never reached a server.
+pub(super) fn refused(message: impl Into<Cow<'static, str>>) -> StoreError {
+    StoreError::new(StoreErrorKind::Refused, message)
+}
+
+/// As [`refused`], with the cause.
+pub(super) fn refused_by(
+    message: impl Into<Cow<'static, str>>,
+    cause: impl Into<crate::BoxError>,
+) -> StoreError {
+    StoreError::with_source(StoreErrorKind::Refused, message, cause)
+}

@@ -1,0 +1,40 @@
+//! Records in Redis or Valkey.
+
+mod builder;
+mod command;
+mod endpoint;
+mod failure;
+mod link;
+mod node;
+mod own;
+mod replication;
+mod route;
+mod server;
+mod store;
+#[cfg(feature = "redis-tls")]
+mod tls;
+
+pub use builder::RedisStoreBuilder;
+pub use own::RedisConnection;
+pub use store::RedisStore;
+
+use tokio::task::AbortHandle;
+
+/// A background task that ends with its handle.
+struct Task(AbortHandle);
+
+impl Task {
+    fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self(tokio::spawn(work).abort_handle())
+    }
+
+    fn stop(&self) {
+        self.0.abort();
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}

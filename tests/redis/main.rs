@@ -1,0 +1,4 @@
+//! The Redis store, on real servers.
+#![cfg(feature = "redis")]
+
+mod single;
