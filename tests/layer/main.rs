@@ -6,3 +6,5 @@ mod everywhere;
 mod faulty;
 mod kit;
 mod paused;
+#[cfg(all(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+mod sql_backends;
