@@ -18,7 +18,7 @@ use tower::ServiceExt;
 use tower_once::store::{MySqlStore, PostgresStore};
 use tower_once::{OnceLayer, Scope, Tx};
 
-const ROUNDS: usize = 7;
+const ROUNDS: usize = 5;
 const ROUND: Duration = Duration::from_secs(1);
 const CLIENTS: [usize; 3] = [1, 8, 32];
 /// With as many as this, the large store is compared with the small one.

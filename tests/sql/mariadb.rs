@@ -10,6 +10,8 @@ type SqlStore = tower_once::store::MySqlStore;
 
 /// Text in the statement that opens a transaction.
 const BEGIN: &str = "START TRANSACTION";
+/// Snapshot isolation is MariaDB's default from 11.6.
+const UNUSUAL_SESSION: &str = "SET time_zone = '+09:00' /*M!, innodb_snapshot_isolation = ON */";
 
 macro_rules! scenarios {
     ($($name:ident),* $(,)?) => {

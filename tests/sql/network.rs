@@ -1,18 +1,22 @@
 //! Transactions on a server: other instances, lost statements, and the server's own crash.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use axum::Router;
-use sqlx::Pool;
 use sqlx::pool::PoolOptions;
+use sqlx::{Executor, Pool};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+use tower_once::store::{Store, conformance};
 
 use super::crashes::start_victim;
 use super::database::Database;
 use super::ledger::{Gate, Ledger, PAST_THE_LEASE, just_book, once, routes};
-use super::sharing::{assert_all_in_flight, queue_behind_a_slow_run};
-use super::{BEGIN, Server, SqlStore};
+use super::sharing::{assert_all_in_flight, before_booking, queue_behind_a_slow_run};
+use super::stores::{HOUR, claim};
+use super::{BEGIN, Db, Server, SqlStore, UNUSUAL_SESSION};
 use crate::client::{retry, submit};
 use crate::tap::Tap;
 
@@ -20,6 +24,9 @@ scenarios!(
     another_instance_sees_an_open_transaction_past_its_lease,
     instances_that_race_for_the_claim_never_wait_for_the_winner,
     a_run_that_was_taken_over_while_it_queued_books_nothing,
+    the_claim_hands_its_connection_on_to_the_transaction,
+    a_handler_that_waits_before_it_begins_holds_no_connection,
+    strict_snapshots_and_another_time_zone_change_nothing,
     a_commit_that_never_arrives_is_not_a_success,
     a_lost_commit_reply_is_replayed_to_the_retry,
     a_commit_that_lands_after_a_kill_is_replayed,
@@ -80,6 +87,52 @@ async fn a_run_that_was_taken_over_while_it_queued_books_nothing() {
     assert!(submit(&ledger.app(just_book), "a").await.is_replay);
     assert_eq!(ledger.bookings().await, 2);
     ledger.assert_pool_is_clean().await;
+}
+
+async fn the_claim_hands_its_connection_on_to_the_transaction() {
+    let ledger = Ledger::new(1).await;
+    let loans = Arc::new(AtomicUsize::new(0));
+    let counter = Arc::clone(&loans);
+    let options = PoolOptions::new().max_connections(1).before_acquire(move |_, _| {
+        counter.fetch_add(1, SeqCst);
+        Box::pin(async { Ok(true) })
+    });
+    let app = instance(&SqlStore::new(options.connect_lazy(&ledger.database.url).unwrap()));
+    for key in (0..50).map(|key| key.to_string()) {
+        tokio::spawn(submit(&app, &key)).await.unwrap().assert_booked(&key);
+    }
+    // Another thread can give the connection back first, which costs only time.
+    assert!(loans.load(SeqCst) < 90, "{loans:?} loans for 50 requests");
+}
+
+async fn a_handler_that_waits_before_it_begins_holds_no_connection() {
+    let (ledger, gate) = (Ledger::new(1).await, Gate::new());
+    let first = tokio::spawn(submit(&before_booking(&ledger.store, &gate), "a"));
+    gate.wait_for_arrival().await;
+    ledger.assert_pool_is_clean().await;
+    gate.open();
+    first.await.unwrap().assert_booked("a");
+}
+
+async fn strict_snapshots_and_another_time_zone_change_nothing() {
+    let (ledger, gate) = (Ledger::new(1).await, Gate::new());
+    let options = PoolOptions::<Db>::new().after_connect(|connection, _| {
+        Box::pin(async { connection.execute(UNUSUAL_SESSION).await.map(drop) })
+    });
+    let store = SqlStore::new(options.connect_lazy(&ledger.database.url).unwrap());
+    conformance::run(store.clone()).await;
+
+    // The record is renewed from other connections before the transaction begins.
+    let first = tokio::spawn(submit(&before_booking(&store, &gate), "a"));
+    gate.wait_for_arrival().await;
+    sleep(PAST_THE_LEASE).await;
+    gate.open();
+    first.await.unwrap().assert_booked("a");
+
+    let write = claim(0, HOUR);
+    store.insert(write.clone()).await.unwrap();
+    let left = ledger.store.read(write.id).await.unwrap().unwrap().ttl;
+    assert!((HOUR / 2..=HOUR).contains(&left), "{left:?}");
 }
 
 async fn a_commit_that_never_arrives_is_not_a_success() {

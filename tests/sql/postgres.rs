@@ -10,6 +10,8 @@ type SqlStore = tower_once::store::PostgresStore;
 
 /// Text in the statement that opens a transaction.
 const BEGIN: &str = "BEGIN";
+const UNUSUAL_SESSION: &str =
+    "SET TIME ZONE 9; SET default_transaction_isolation = 'repeatable read'";
 
 macro_rules! scenarios {
     ($($name:ident),* $(,)?) => {
@@ -23,6 +25,8 @@ macro_rules! scenarios {
 mod crashes;
 #[path = "database.rs"]
 mod database;
+#[path = "deferred.rs"]
+mod deferred;
 #[path = "endings.rs"]
 mod endings;
 #[path = "ledger.rs"]

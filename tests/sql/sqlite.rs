@@ -18,8 +18,12 @@ macro_rules! scenarios {
 mod crashes;
 #[path = "database.rs"]
 mod database;
+#[path = "deferred.rs"]
+mod deferred;
 #[path = "endings.rs"]
 mod endings;
+#[path = "in_memory.rs"]
+mod in_memory;
 #[path = "ledger.rs"]
 mod ledger;
 #[path = "sharing.rs"]

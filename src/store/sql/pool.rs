@@ -24,6 +24,8 @@ pub(super) struct SharedPool<D: Dialect> {
     writer: Option<Arc<Semaphore>>,
     /// How many transactions of this process are open, or waiting to begin, on each record.
     open: Mutex<HashMap<RecordId, usize>>,
+    /// Connections on their way from a claim to its transaction.
+    handed_on: Mutex<Vec<Borrowed<D>>>,
 }
 
 impl<D: Dialect> SharedPool<D> {
@@ -35,6 +37,7 @@ impl<D: Dialect> SharedPool<D> {
             transactions: Arc::new(Semaphore::new(transactions.min(Semaphore::MAX_PERMITS))),
             writer: D::IS_EMBEDDED.then(|| Arc::new(Semaphore::new(1))),
             open: Mutex::default(),
+            handed_on: Mutex::default(),
         }
     }
 
@@ -43,6 +46,10 @@ impl<D: Dialect> SharedPool<D> {
     }
 
     pub(super) async fn reader(&self) -> Result<Borrowed<D>, StoreError> {
+        if let Some(mut borrowed) = self.handed_on.lock().pop() {
+            borrowed.taint();
+            return Ok(borrowed);
+        }
         let connection = self.pool.acquire().await.map_err(|error| {
             let message = format!("cannot get a connection to {}", D::NAME);
             StoreError::with_source(StoreErrorKind::Refused, message, error)
@@ -59,6 +66,19 @@ impl<D: Dialect> SharedPool<D> {
         let mut borrowed = self.reader().await?;
         borrowed._writer = writer;
         Ok(borrowed)
+    }
+
+    /// Gives a connection back, unless the store needs one again before this task next waits.
+    ///
+    /// Most handlers begin their transaction straight after the claim. That saves the two round
+    /// trips in which the pool tests a connection, and a second wait in the pool's queue.
+    pub(super) fn hand_on(self: &Arc<Self>, mut connection: Borrowed<D>) {
+        connection.is_reusable = true;
+        if !D::IS_EMBEDDED {
+            self.handed_on.lock().push(connection);
+            let leftover = Leftover(Arc::clone(self));
+            tokio::spawn(async move { drop(leftover) });
+        }
     }
 
     /// Waits for a turn to run a transaction on `id`, which counts as open from now on.
@@ -78,6 +98,16 @@ impl<D: Dialect> SharedPool<D> {
 
     pub(super) fn is_open(&self, id: RecordId) -> bool {
         self.open.lock().contains_key(&id)
+    }
+}
+
+/// Gives back one connection that was handed on, even if its task is never run.
+struct Leftover<D: Dialect>(Arc<SharedPool<D>>);
+
+impl<D: Dialect> Drop for Leftover<D> {
+    fn drop(&mut self) {
+        let connection = self.0.handed_on.lock().pop();
+        drop(connection);
     }
 }
 

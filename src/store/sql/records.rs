@@ -87,7 +87,11 @@ impl<D: Dialect> Records<D> {
             if !self.pool.is_open(write.id) {
                 let mut connection = self.pool.writer().await?;
                 let result = self.try_insert(&mut connection, &write).await;
-                connection.give_back_after(&result);
+                if write.is_provisional && matches!(result, Ok(Some(Written::Applied))) {
+                    self.pool.hand_on(connection);
+                } else {
+                    connection.give_back_after(&result);
+                }
                 if let Some(written) = self.unless_conflict(result)? {
                     return Ok(written);
                 }
