@@ -24,11 +24,7 @@ impl Tls {
     }
 
     pub(super) fn connector(&self) -> Result<TlsConnector, StoreError> {
-        // Naming the provider avoids the panic of rustls in a program that has none, or two, and
-        // leaves the program free to install its own later.
-        let provider = CryptoProvider::get_default().cloned();
-        let provider = provider.unwrap_or_else(|| Arc::new(ring::default_provider()));
-        let config = ClientConfig::builder_with_provider(provider)
+        let config = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .map_err(|error| refused_by("the rustls provider supports no TLS version", error))?
             .with_root_certificates(self.roots()?);
@@ -57,6 +53,16 @@ impl Tls {
         }
         Ok(roots)
     }
+}
+
+/// The program's own provider, if it has installed one. Naming a provider avoids the panic of
+/// rustls in a program that has none, or two, and leaves it free to install its own later.
+fn provider() -> Arc<CryptoProvider> {
+    #[allow(
+        deprecated,
+        reason = "only for its lack of post-quantum key exchange, which an installed provider adds"
+    )]
+    CryptoProvider::get_default().cloned().unwrap_or_else(|| Arc::new(ring::default_provider()))
 }
 
 fn certificates(setting: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, StoreError> {
