@@ -3,6 +3,7 @@
 
 mod body;
 mod chore;
+pub mod client;
 mod deadline;
 mod digest;
 mod engine;

@@ -1,0 +1,77 @@
+//! Giving requests their keys.
+
+use std::task::{Context, Poll};
+
+use http::{HeaderName, HeaderValue, Request};
+use tower_layer::Layer;
+use tower_service::Service;
+
+use crate::request::key::DEFAULT_HEADER;
+
+/// A new key: 128 random bits as 32 hexadecimal digits.
+///
+/// Set it on the request yourself if you may have to send that request again later, such as after
+/// a restart.
+pub fn new_key() -> HeaderValue {
+    let digits = hex::encode(rand::random::<[u8; 16]>());
+    HeaderValue::try_from(digits).expect("hexadecimal digits are a valid header value")
+}
+
+/// Gives an unsafe request, such as a POST, a [random key](new_key) if it has none.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct KeyLayer {
+    header: HeaderName,
+}
+
+impl KeyLayer {
+    /// A layer that sets `Idempotency-Key`.
+    pub fn new() -> Self {
+        Self { header: DEFAULT_HEADER }
+    }
+
+    /// The header that carries the key. Give [`RetryPolicy`](super::RetryPolicy) the same one.
+    pub fn key_header(mut self, name: HeaderName) -> Self {
+        self.header = name;
+        self
+    }
+}
+
+impl Default for KeyLayer {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<S> Layer<S> for KeyLayer {
+    type Service = KeyService<S>;
+
+    fn layer(&self, inner: S) -> KeyService<S> {
+        KeyService { header: self.header.clone(), inner }
+    }
+}
+
+/// The service that [`KeyLayer`] makes.
+#[derive(Clone, Debug)]
+pub struct KeyService<S> {
+    header: HeaderName,
+    inner: S,
+}
+
+impl<S: Service<Request<B>>, B> Service<Request<B>> for KeyService<S> {
+    type Response = S::Response;
+    type Error = S::Error;
+    type Future = S::Future;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, mut request: Request<B>) -> S::Future {
+        if !request.method().is_safe() && !request.headers().contains_key(&self.header) {
+            // Fails only for a map that is full. The request then has no key, and is not retried.
+            let _ = request.headers_mut().try_insert(&self.header, new_key());
+        }
+        self.inner.call(request)
+    }
+}

@@ -1,0 +1,23 @@
+//! The client's half: a key on every unsafe request, and retries that know the server's refusals.
+//!
+//! Put [`KeyLayer`] outside the retries, so that every attempt carries the same key. Use the two
+//! only with a server that honours the key: any other runs each attempt.
+//!
+//! ```
+//! use bytes::Bytes;
+//! use http_body_util::Full;
+//! use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+//! use tower::ServiceBuilder;
+//! use tower_once::client::{KeyLayer, RetryPolicy};
+//!
+//! let client = ServiceBuilder::new()
+//!     .layer(KeyLayer::new())
+//!     .retry(RetryPolicy::new())
+//!     .service(Client::builder(TokioExecutor::new()).build_http::<Full<Bytes>>());
+//! ```
+
+mod key;
+mod retry;
+
+pub use key::{KeyLayer, KeyService, new_key};
+pub use retry::RetryPolicy;
