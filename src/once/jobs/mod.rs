@@ -20,7 +20,7 @@ use crate::request::User;
 use crate::response::stored::{Draft, Keep, Stored};
 use crate::store::{Store, StoreError};
 use crate::telemetry::Trace;
-use crate::{Attempt, RecordId, ResolveError, Scope};
+use crate::{Attempt, RecordId, RejectionKind, ResolveError, Scope};
 
 /// Runs a job once for each key, and gives its value to every later delivery.
 ///
@@ -63,14 +63,15 @@ impl Jobs {
         T: Serialize + DeserializeOwned + Send + 'static,
         E: Send + 'static,
     {
+        let trace = Trace::new("job");
         if scope.is_empty() || key.is_empty() {
+            trace.span.in_scope(|| trace.decided(RejectionKind::KeyMissing.code()));
             return Err(JobError::KeyMissing);
         }
         let layer = Arc::clone(&self.0.0);
         let namespace = &layer.options.settings.namespace;
         let id = User::of_job(scope).record_id(namespace, Kind::Key, &[key.as_bytes()]);
         let key = key.to_owned();
-        let trace = Trace::new("job");
         trace.identified(id);
         let span = trace.span.clone();
         Detachable::new(&self.0.0.shared, |tether| {
@@ -157,7 +158,11 @@ async fn run<T: Serialize, E>(
 fn done(value: &impl Serialize, keep: Keep) -> Ending {
     let draft = Draft::new(&Response::new(()).into_parts().0, keep, 0);
     Ending::Done(match serde_json::to_vec(value) {
-        Ok(json) => draft.whole(&json, None),
+        Ok(json) if draft.fits(json.len()) => draft.whole(&json, None),
+        Ok(_) => {
+            tracing::warn!("the job's value is past `max_value`, so it is not stored");
+            draft.status_only()
+        }
         Err(_) => {
             tracing::warn!("the job's value cannot be written as JSON, so it is not stored");
             draft.status_only()
