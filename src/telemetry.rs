@@ -4,6 +4,17 @@ use tracing::{Span, field};
 
 use crate::RecordId;
 
+#[cfg(feature = "metrics")]
+const DECISIONS: &str = "tower_once_decisions_total";
+#[cfg(feature = "metrics")]
+const STORE_DURATION: &str = "tower_once_store_duration_seconds";
+#[cfg(feature = "metrics")]
+const STORE_ERRORS: &str = "tower_once_store_errors_total";
+pub(crate) const RUNS_IN_DOUBT: &str = "tower_once_runs_in_doubt_total";
+pub(crate) const LEASES_LOST: &str = "tower_once_leases_lost_total";
+pub(crate) const WAITERS: &str = "tower_once_waiters";
+pub(crate) const DETACHED_TASKS: &str = "tower_once_detached_tasks";
+
 /// The span of one guarded request or job, and the place where its decision is counted.
 #[derive(Clone, Debug)]
 pub(crate) struct Trace {
@@ -34,8 +45,40 @@ impl Trace {
         self.span.record("decision", decision);
         tracing::debug!(decision, "decided");
         #[cfg(feature = "metrics")]
-        metrics::counter!("tower_once_decisions_total", "layer" => self.layer, "decision" => decision)
-            .increment(1);
+        metrics::counter!(DECISIONS, "layer" => self.layer, "decision" => decision).increment(1);
+    }
+}
+
+/// Describes the metrics, and starts at zero those that alerts watch: a rate cannot see the first
+/// step of a series that was not there before it.
+pub(crate) fn register() {
+    #[cfg(feature = "metrics")]
+    {
+        use metrics::{Unit, counter, describe_counter, describe_gauge, describe_histogram, gauge};
+
+        describe_counter!(DECISIONS, "Guarded requests and jobs, by what was decided.");
+        describe_histogram!(STORE_DURATION, Unit::Seconds, "How long calls to the store took.");
+        describe_counter!(STORE_ERRORS, "Calls to the store that failed or timed out.");
+        describe_counter!(RUNS_IN_DOUBT, "Runs that ended with their effect unknown.");
+        describe_counter!(LEASES_LOST, "Leases that were lost before their runs ended.");
+        describe_gauge!(WAITERS, "Requests and jobs that are waiting for another to end.");
+        describe_gauge!(DETACHED_TASKS, "Background tasks, which `max_detached` limits.");
+
+        for name in [RUNS_IN_DOUBT, LEASES_LOST] {
+            counter!(name).increment(0);
+        }
+        for name in [WAITERS, DETACHED_TASKS] {
+            gauge!(name).increment(0);
+        }
+        for (decision, layers) in [
+            ("bypass", &["once"][..]),
+            ("in-doubt", &["once", "job"]),
+            ("store-unavailable", &["once", "lock", "job"]),
+        ] {
+            for layer in layers {
+                counter!(DECISIONS, "layer" => *layer, "decision" => decision).increment(0);
+            }
+        }
     }
 }
 
@@ -71,11 +114,10 @@ impl StoreTimer {
     pub(crate) fn stop(self, operation: &'static str, failed: bool) {
         #[cfg(feature = "metrics")]
         {
-            metrics::histogram!("tower_once_store_duration_seconds", "operation" => operation)
+            metrics::histogram!(STORE_DURATION, "operation" => operation)
                 .record(self.started.elapsed());
             if failed {
-                metrics::counter!("tower_once_store_errors_total", "operation" => operation)
-                    .increment(1);
+                metrics::counter!(STORE_ERRORS, "operation" => operation).increment(1);
             }
         }
     }

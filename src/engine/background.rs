@@ -9,8 +9,6 @@ use tracing::Instrument;
 
 use crate::telemetry;
 
-const DETACHED: &str = "tower_once_detached_tasks";
-
 #[derive(Default)]
 pub(super) struct Background {
     /// Open claims and tasks. One count, so that work passing between them is never missed.
@@ -41,7 +39,7 @@ impl Background {
         };
         self.begin();
         self.tasks.fetch_add(1, Ordering::Relaxed);
-        telemetry::step(DETACHED, 1.0);
+        telemetry::step(telemetry::DETACHED_TASKS, 1.0);
         let task = Task(Arc::clone(self));
         let work = async move {
             let _task = task;
@@ -65,7 +63,7 @@ struct Task(Arc<Background>);
 
 impl Drop for Task {
     fn drop(&mut self) {
-        telemetry::step(DETACHED, -1.0);
+        telemetry::step(telemetry::DETACHED_TASKS, -1.0);
         self.0.tasks.fetch_sub(1, Ordering::Relaxed);
         self.0.finish();
     }

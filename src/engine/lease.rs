@@ -172,7 +172,7 @@ impl Lease {
     pub(super) fn lose(&self) {
         if self.raise(Signal::Lost) {
             tracing::warn!(record_id = %self.id, "the lease was lost before the run ended");
-            telemetry::count("tower_once_leases_lost_total");
+            telemetry::count(telemetry::LEASES_LOST);
         }
     }
 

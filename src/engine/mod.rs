@@ -39,7 +39,7 @@ use crate::RecordId;
 use crate::deadline::within;
 use crate::store::transaction::Transactor;
 use crate::store::{Entry, Store, StoreError, StoreErrorKind, StoreFuture, Write, Written};
-use crate::telemetry::StoreTimer;
+use crate::telemetry::{self, StoreTimer};
 
 /// A store and the work in progress on it, shared by a layer and those built from it.
 pub(crate) struct Shared {
@@ -51,6 +51,7 @@ pub(crate) struct Shared {
 
 impl Shared {
     pub(crate) fn new(store: Arc<dyn Store>) -> Arc<Self> {
+        telemetry::register();
         Arc::new(Self {
             store,
             background: Arc::default(),

@@ -85,7 +85,7 @@ impl Lease {
     pub(super) fn report_doubt(&self) {
         if !self.submit.transactional && self.engine.kind() != Kind::Lock {
             tracing::error!(record_id = %self.id, "the run ended in doubt: it may have taken effect");
-            telemetry::count("tower_once_runs_in_doubt_total");
+            telemetry::count(telemetry::RUNS_IN_DOUBT);
         }
     }
 

@@ -14,7 +14,6 @@ use crate::{RecordId, telemetry};
 
 const FIRST_POLL: Duration = Duration::from_millis(10);
 const SLOWEST_POLL: Duration = Duration::from_millis(100);
-const WAITERS: &str = "tower_once_waiters";
 
 /// With the payload, so that what is true for one in a room is true for all.
 type RoomKey = (RecordId, Option<Digest>);
@@ -68,7 +67,7 @@ impl Seat<'_> {
             waiters
                 .fetch_update(Ordering::Relaxed, Ordering::Relaxed, admit)
                 .map_err(|_| Verdict::Running)?;
-            telemetry::step(WAITERS, 1.0);
+            telemetry::step(telemetry::WAITERS, 1.0);
             self.waiting = true;
         }
         Ok(())
@@ -79,7 +78,7 @@ impl Drop for Seat<'_> {
     fn drop(&mut self) {
         if self.waiting {
             self.rooms.waiters.fetch_sub(1, Ordering::Relaxed);
-            telemetry::step(WAITERS, -1.0);
+            telemetry::step(telemetry::WAITERS, -1.0);
         }
         let is_last =
             |_: &RoomKey, room: &Arc<Room>| room.seats.fetch_sub(1, Ordering::Relaxed) == 1;
