@@ -2,6 +2,8 @@
 
 mod client;
 mod contract;
+#[cfg(feature = "axum")]
+mod deploys;
 mod grpc;
 mod grpc_streams;
 mod jobs;
