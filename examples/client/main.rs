@@ -56,6 +56,8 @@ async fn charge(State(payments): State<Arc<AtomicUsize>>) -> String {
 
 pub(crate) async fn pay(address: SocketAddr) -> Result<Response<Bytes>, BoxError> {
     let client = ServiceBuilder::new()
+        // Unboxed, the compiler cannot tell that this stack's future may move to another task.
+        .boxed_clone()
         .layer(KeyLayer::new())
         .retry(RetryPolicy::new())
         // These two are inside the retries, so a silent server or a broken body is retried too.

@@ -14,7 +14,7 @@ use std::sync::Once;
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::{Router, routing::post};
+use axum::{Extension, Router, routing::post};
 use http::{Request, Response, StatusCode, request};
 use tokio::time::sleep;
 use tower::ServiceExt;
@@ -53,7 +53,7 @@ fn builder() -> (OnceBuilder<Switchable>, Switchable) {
 
 /// `/slow` takes a minute and `/broken` ends in doubt. Both write to the log.
 fn routes() -> Router {
-    let slow = async |attempt: Attempt| {
+    let slow = async |Extension(attempt): Extension<Attempt>| {
         sleep(60 * SECOND).await;
         tracing::info!("slow is done with {attempt:?}");
     };

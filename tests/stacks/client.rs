@@ -94,7 +94,7 @@ async fn a_body_that_breaks_off_fails_in_the_callers_hands_and_its_key_fetches_i
 #[tokio::test]
 async fn a_body_that_is_read_inside_the_retries_is_retried() {
     let (address, runs) = behind_proxy(StatusCode::OK, 2, 1000).await;
-    let response = example::pay(address).await.unwrap();
+    let response = tokio::spawn(example::pay(address)).await.unwrap().unwrap();
     assert_eq!((response.body().len(), is_replay(&response), runs.count()), (LONG, true, 1));
 }
 

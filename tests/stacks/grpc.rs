@@ -185,7 +185,11 @@ async fn the_retry_policy_outlasts_an_outage_of_the_store() {
             Ok::<_, BoxError>(retrying.oneshot(http::Request::from_parts(head, body)).await?)
         }
     });
-    bank::withdraw(unary, call(Withdrawal { cents: 0 }, None)).await.unwrap();
+    let unary = unary.boxed_clone();
+    tokio::spawn(bank::withdraw(unary, call(Withdrawal { cents: 0 }, None)))
+        .await
+        .unwrap()
+        .unwrap();
     assert_eq!((attempts.count(), runs.count()), (3, 1));
 }
 
