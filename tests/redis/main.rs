@@ -1,4 +1,6 @@
 //! The Redis store, on real servers.
 #![cfg(feature = "redis")]
 
+#[cfg(feature = "redis-sentinel")]
+mod sentinel;
 mod single;

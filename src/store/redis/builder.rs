@@ -88,6 +88,41 @@ impl RedisStoreBuilder {
         self.start(async { node.check().await.map(|()| Route::Single(node)) }).await
     }
 
+    /// Connects to the primary that these Sentinels name, and follows it through failovers.
+    ///
+    /// Each Sentinel's URL holds its own credentials. `primary` is the name under which they know
+    /// the primary or, if the data servers need credentials, a database or TLS, a URL with that name
+    /// as its host: `rediss://user:password@name/2`.
+    ///
+    /// ```no_run
+    /// # async fn connect() -> Result<(), tower_once::store::StoreError> {
+    /// let sentinels = ["redis://10.0.0.1:26379", "redis://10.0.0.2:26379", "redis://10.0.0.3:26379"];
+    /// let builder = tower_once::store::RedisStore::builder().replica_acks(1);
+    /// let store = builder.connect_sentinel(sentinels, "mymaster").await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If a setting or a URL is not valid, no Sentinel names the primary, or the primary cannot be
+    /// reached or turns down the login.
+    #[cfg(feature = "redis-sentinel")]
+    pub async fn connect_sentinel(
+        self,
+        sentinels: impl IntoIterator<Item = impl AsRef<str>>,
+        primary: impl AsRef<str>,
+    ) -> Result<RedisStore, StoreError> {
+        let sentinels = sentinels.into_iter().map(|url| self.endpoint(url.as_ref()));
+        let sentinels = sentinels.collect::<Result<Vec<_>, _>>()?;
+        let (name, login) = self.named_primary(primary.as_ref().trim())?;
+        #[cfg(feature = "redis-tls")]
+        if self.tls.is_set() && !sentinels.iter().chain([&login]).any(Endpoint::is_secure) {
+            return Err(refused("tls_ca and tls_identity need a rediss:// URL"));
+        }
+        let group = super::sentinel::Sentinel::connect(sentinels, &name, login, self.settings()?);
+        self.start(async { group.await.map(Route::Sentinel) }).await
+    }
+
     async fn start(
         &self,
         route: impl Future<Output = Result<Route, StoreError>>,
@@ -117,6 +152,19 @@ impl RedisStoreBuilder {
             #[cfg(feature = "redis-tls")]
             &self.tls,
         )
+    }
+
+    /// The primary's name, and an endpoint with the login for whichever server bears it.
+    #[cfg(feature = "redis-sentinel")]
+    fn named_primary(&self, primary: &str) -> Result<(String, Endpoint), StoreError> {
+        if !primary.contains("://") {
+            return Ok((primary.to_owned(), self.endpoint("redis://primary")?));
+        }
+        let login = self.endpoint(primary)?;
+        match login.address() {
+            super::endpoint::Address::Tcp(name, 6379) => Ok((name.clone(), login)),
+            _ => Err(refused("the primary's URL has its name as the host, and no port")),
+        }
     }
 
     /// The endpoint of a server that will hold records.

@@ -75,9 +75,15 @@ impl Endpoint {
         })
     }
 
-    #[allow(dead_code)]
+    #[cfg(feature = "redis-sentinel")]
     pub(super) fn address(&self) -> &Address {
         &self.address
+    }
+
+    /// Another server, with the same credentials, database and TLS.
+    #[cfg(feature = "redis-sentinel")]
+    pub(super) fn at(&self, address: Address) -> Self {
+        Self { address, ..self.clone() }
     }
 
     #[cfg(feature = "redis-tls")]

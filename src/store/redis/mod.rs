@@ -9,6 +9,8 @@ mod node;
 mod own;
 mod replication;
 mod route;
+#[cfg(feature = "redis-sentinel")]
+mod sentinel;
 mod server;
 mod store;
 #[cfg(feature = "redis-tls")]

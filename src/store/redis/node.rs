@@ -1,9 +1,11 @@
 //! A server that holds records, and the one or two connections to it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use redis::{Cmd, Value};
 
+use super::Task;
 use super::endpoint::Endpoint;
 use super::link::Link;
 use super::replication::{Acks, Replicator};
@@ -18,8 +20,9 @@ pub(super) struct Settings {
 }
 
 pub(super) struct Node {
-    link: Link,
+    link: Arc<Link>,
     replicator: Option<Replicator>,
+    _check: Option<Task>,
 }
 
 impl Node {
@@ -30,7 +33,8 @@ impl Node {
             let link = Link::open(endpoint.clone(), role, response_timeout + acks.timeout);
             Replicator::start(link, acks)
         });
-        Self { link: Link::open(endpoint, role, response_timeout), replicator }
+        let link = Arc::new(Link::open(endpoint, role, response_timeout));
+        Self { link, replicator, _check: None }
     }
 
     pub(super) fn endpoint(&self) -> &Endpoint {
@@ -39,12 +43,23 @@ impl Node {
 
     /// Waits for the first attempt to connect, and warns if the server can evict records.
     pub(super) async fn check(&self) -> Result<(), StoreError> {
-        let settings = self.link.send(&server::memory_settings()).await?;
-        server::warn_of_eviction(&self.endpoint().to_string(), settings);
+        check_eviction(&self.link).await?;
         if let Some(replicator) = &self.replicator {
             replicator.link.connection().await?;
         }
         Ok(())
+    }
+
+    /// Gives the warning of [`check`](Self::check) in the background, once the server answers.
+    #[cfg(feature = "redis-sentinel")]
+    pub(super) fn check_later(self) -> Self {
+        let link = Arc::clone(&self.link);
+        let check = Task::spawn(async move {
+            while check_eviction(&link).await.is_err() {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        });
+        Self { _check: Some(check), ..self }
     }
 
     pub(super) async fn send(&self, command: &Cmd, is_claim: bool) -> Result<Value, StoreError> {
@@ -53,4 +68,10 @@ impl Node {
             _ => self.link.send(command).await,
         }
     }
+}
+
+async fn check_eviction(link: &Link) -> Result<(), StoreError> {
+    let settings = link.send(&server::memory_settings()).await?;
+    server::warn_of_eviction(&link.endpoint().to_string(), settings);
+    Ok(())
 }

@@ -11,6 +11,8 @@ use crate::store::StoreError;
 
 pub(super) enum Route {
     Single(Node),
+    #[cfg(feature = "redis-sentinel")]
+    Sentinel(super::sentinel::Sentinel),
     Own(Box<dyn Own>),
 }
 
@@ -24,6 +26,8 @@ impl Route {
     ) -> Result<Value, StoreError> {
         match self {
             Self::Single(node) => node.send(command, is_claim).await,
+            #[cfg(feature = "redis-sentinel")]
+            Self::Sentinel(sentinel) => sentinel.send(command, is_claim).await,
             Self::Own(connection) => connection.send(command).await,
         }
     }
@@ -38,6 +42,8 @@ impl fmt::Debug for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Single(node) => write!(f, "{}", node.endpoint()),
+            #[cfg(feature = "redis-sentinel")]
+            Self::Sentinel(sentinel) => write!(f, "{}, by Sentinel", sentinel.primary().endpoint()),
             Self::Own(_) => f.write_str("the application's connection"),
         }
     }

@@ -2,8 +2,10 @@
 
 mod monitor;
 mod proxy;
+mod sentinel;
 mod server;
 
 pub use monitor::Monitor;
 pub use proxy::Proxy;
+pub use sentinel::Sentinel;
 pub use server::Redis;
