@@ -1,4 +1,8 @@
 //! What a store adds so that a record can be completed in the handler's own transaction.
+#![cfg_attr(
+    not(any(feature = "mysql", feature = "postgres", feature = "sqlite")),
+    expect(dead_code)
+)]
 
 use std::any::{Any, TypeId};
 
