@@ -111,7 +111,7 @@ impl StoreTimer {
     }
 
     #[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
-    pub(crate) fn stop(self, operation: &'static str, failed: bool) {
+    pub(crate) fn stop(&self, operation: &'static str, failed: bool) {
         #[cfg(feature = "metrics")]
         {
             metrics::histogram!(STORE_DURATION, "operation" => operation)

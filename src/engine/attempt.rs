@@ -38,14 +38,14 @@ impl Attempt {
         match kind {
             Kind::Key | Kind::Token => series = subject.payload.unwrap_or_default(),
             Kind::Content | Kind::Lock => series[..16].copy_from_slice(
-                &lease.as_ref().map_or_else(rand::random, |lease| lease.submit.series),
+                &lease.as_ref().map_or_else(rand::random, |lease| lease.bid.submit.series),
             ),
         }
         Self {
             record_id: subject.id,
             key,
             series,
-            earlier_run_in_doubt: lease.as_ref().is_some_and(|lease| lease.submit.doubtful),
+            earlier_run_in_doubt: lease.as_ref().is_some_and(|lease| lease.bid.submit.doubtful),
             is_submit: kind != Kind::Lock,
             lease,
             unit: claim.and_then(Claim::unit),

@@ -1,10 +1,13 @@
 //! The right to run, as a value.
 
 use std::any::Any;
-use std::panic::AssertUnwindSafe;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
-use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use pin_project_lite::pin_project;
 
 use super::lease::{Lease, Signal};
 use super::settle::Settlement;
@@ -40,29 +43,23 @@ impl Claim {
         &self.lease.engine
     }
 
-    /// Runs `work` until it ends, panics or passes `max_run`. It is dropped before this returns.
-    pub(crate) async fn supervise<T>(
-        &self,
-        work: impl Future<Output = T>,
-    ) -> Result<T, Interrupted> {
-        tokio::select! {
-            biased;
-            result = AssertUnwindSafe(work).catch_unwind() => result.map_err(Interrupted::Panic),
-            () = self.lease.wait_for_any(Signal::Overrun) => Err(Interrupted::Overrun),
-        }
+    /// Runs `work` until it ends, panics or passes `max_run`.
+    pub(crate) fn supervise<F: Future>(&self, work: F) -> Supervised<'_, F> {
+        Supervised { work, lease: &self.lease, overrun: None }
     }
 
-    pub(crate) async fn settle(mut self, ending: Ending) {
-        let (mut claim, ending) = match self.outlasts.take() {
-            Some(unit) => match unit.defer(self, ending) {
-                Some(too_late) => too_late,
-                None => return,
-            },
-            None => (self, ending),
+    /// Writes how the run ended, or leaves that to the transaction which this claim outlasts.
+    pub(crate) fn settle(mut self, ending: Ending) -> impl Future<Output = ()> {
+        let now = match self.outlasts.take() {
+            Some(unit) => unit.defer(self, ending),
+            None => Some((self, ending)),
         };
-        let settlement = claim.conclude(&ending);
-        drop(ending);
-        settlement.write_or_retry().await;
+        let mut now = now.map(|(mut claim, ending)| (claim.conclude(&ending), claim));
+        async move {
+            if let Some((settlement, _)) = &mut now {
+                settlement.write_or_retry().await;
+            }
+        }
     }
 
     pub(super) fn conclude(&mut self, ending: &Ending) -> Settlement {
@@ -81,5 +78,31 @@ impl Drop for Claim {
             self.conclude(&Ending::Unknown).in_background();
         }
         self.lease.engine.shared.background.finish();
+    }
+}
+
+pin_project! {
+    pub(crate) struct Supervised<'a, F> {
+        #[pin]
+        work: F,
+        lease: &'a Lease,
+        // Made only once the work has to wait.
+        overrun: Option<BoxFuture<'a, ()>>,
+    }
+}
+
+impl<F: Future> Future for Supervised<'_, F> {
+    type Output = Result<F::Output, Interrupted>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let poll =
+            catch_unwind(AssertUnwindSafe(|| this.work.poll(cx))).map_err(Interrupted::Panic)?;
+        if poll.is_ready() {
+            return poll.map(Ok);
+        }
+        let overrun =
+            this.overrun.get_or_insert_with(|| Box::pin(this.lease.wait_for_any(Signal::Overrun)));
+        overrun.as_mut().poll(cx).map(|()| Err(Interrupted::Overrun))
     }
 }

@@ -13,13 +13,11 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::record::{FREE_LIFETIME, Owner, Record, State, Submit};
+use super::bid::Bid;
+use super::record::State;
 use super::{Engine, Kind, Subject};
-use crate::store::{Write, Written, millis};
+use crate::store::{Write, Written};
 use crate::{RecordId, telemetry};
-
-/// Taking over a transactional run is always safe, so after a crash a retry need not wait long.
-const TRANSACTIONAL_LEASE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
 #[repr(u8)]
@@ -34,25 +32,12 @@ pub(super) enum Signal {
     InTransaction = 8,
 }
 
-/// What a claim replaces.
-pub(super) struct Prior {
-    pub(super) value: Bytes,
-    pub(super) series: Owner,
-    pub(super) doubtful: bool,
-    /// How long the record stays claimable if this run fails: for a token, until its first expiry.
-    pub(super) free_for: Duration,
-}
-
 pub(super) struct Lease {
     pub(super) engine: Arc<Engine>,
     pub(super) id: RecordId,
-    pub(super) owner: Owner,
-    pub(super) submit: Submit,
-    pub(super) started: Instant,
-    pub(super) free_for: Duration,
+    pub(super) bid: Bid,
     /// The lease of a layer around this one.
     outer: Option<Arc<Lease>>,
-    duration: Duration,
     held: Mutex<Held>,
     signals: AtomicU8,
     signalled: Notify,
@@ -66,59 +51,31 @@ struct Held {
 }
 
 impl Lease {
-    pub(super) fn new(engine: &Arc<Engine>, subject: &Subject, prior: Option<&Prior>) -> Self {
-        let terms = &engine.terms;
-        let transactional = engine.transactor.is_some();
-        let (duration, retention) = match terms.kind {
-            Kind::Lock => (terms.limits.lease, Duration::ZERO),
-            // A crash needs no evidence here, but the row must outlive the transaction.
-            _ if transactional => {
-                (terms.limits.lease.min(TRANSACTIONAL_LEASE), terms.limits.max_run + FREE_LIFETIME)
-            }
-            _ => (terms.limits.lease, terms.retention),
-        };
-        let owner = rand::random::<u128>().to_le_bytes();
-        let submit = Submit {
-            payload: subject.payload,
-            series: prior.map_or(owner, |prior| prior.series),
-            retention_ms: millis(retention),
-            transactional,
-            doubtful: prior.is_some_and(|prior| prior.doubtful),
-        };
-        let value = Record { owner, state: State::Pending { submit, renewals: 0 } }.encode(&[]);
-        let started = Instant::now();
-        Self {
+    /// `value` is the claim as it was sent.
+    pub(super) fn new(
+        engine: &Arc<Engine>,
+        subject: &Subject,
+        bid: Bid,
+        value: Bytes,
+    ) -> Arc<Self> {
+        Arc::new(Self {
             engine: Arc::clone(engine),
             id: subject.id,
-            owner,
-            submit,
-            started,
-            free_for: prior.map_or(FREE_LIFETIME, |prior| prior.free_for),
             outer: subject.outer.as_ref().and_then(|attempt| attempt.lease.clone()),
-            duration,
-            held: Mutex::new(Held { value, since: started }),
+            held: Mutex::new(Held { value, since: bid.started }),
+            bid,
             signals: AtomicU8::new(0),
             signalled: Notify::new(),
-        }
+        })
     }
 
     pub(super) fn value(&self) -> Bytes {
         self.held.lock().value.clone()
     }
 
-    pub(super) fn pending_lifetime(&self) -> Duration {
-        self.duration + self.submit.retention()
-    }
-
-    /// The state in `value`, if this owner wrote it.
-    pub(super) fn own_state(&self, value: &[u8]) -> Option<State> {
-        let (record, _) = Record::decode(value)?;
-        (record.owner == self.owner).then_some(record.state)
-    }
-
     /// Carries on from `found` if it is this owner's pending value, whose reply was lost.
     pub(super) fn adopt(&self, found: &Bytes) -> bool {
-        let pending = matches!(self.own_state(found), Some(State::Pending { .. }));
+        let pending = matches!(self.bid.own_state(found), Some(State::Pending { .. }));
         if pending {
             self.held.lock().value = found.clone();
         }
@@ -127,12 +84,12 @@ impl Lease {
 
     /// Counted from before the write was sent, less an allowance for the clocks' drift.
     pub(super) fn valid_until(&self) -> Instant {
-        let drift = self.duration / 100 + Duration::from_millis(2);
-        self.held.lock().since + self.duration.saturating_sub(drift)
+        let drift = self.bid.lease / 100 + Duration::from_millis(2);
+        self.held.lock().since + self.bid.lease.saturating_sub(drift)
     }
 
     pub(super) fn first_due(&self) -> Instant {
-        self.started + (self.duration / 3).min(self.engine.terms.limits.max_run)
+        self.bid.started + (self.bid.lease / 3).min(self.engine.terms.limits.max_run)
     }
 
     /// This lease and those around it, from the inside out.
@@ -178,7 +135,7 @@ impl Lease {
 
     /// Asks the clock too, since a process that was paused hears from no timer at first.
     pub(super) fn is_lost(&self) -> bool {
-        let can_lapse = !self.submit.transactional && !self.has(Signal::Ended);
+        let can_lapse = !self.bid.submit.transactional && !self.has(Signal::Ended);
         if can_lapse && Instant::now() >= self.valid_until() {
             self.lose();
         }
@@ -194,7 +151,7 @@ impl Lease {
         tokio::select! {
             biased;
             () = self.wait_for(Signal::Ended) => {}
-            () = sleep_until(self.started + self.engine.terms.limits.max_run) => {
+            () = sleep_until(self.bid.started + self.engine.terms.limits.max_run) => {
                 self.raise(Signal::Overrun);
             }
             () = upkeep => {}
@@ -202,7 +159,7 @@ impl Lease {
     }
 
     async fn notice_lapse(&self) {
-        while !self.submit.transactional && !self.has(Signal::Ended) && !self.is_lost() {
+        while !self.bid.submit.transactional && !self.has(Signal::Ended) && !self.is_lost() {
             sleep_until(self.valid_until()).await;
         }
     }
@@ -215,22 +172,23 @@ impl Lease {
             if self.engine.kind() != Kind::Lock {
                 renewals = renewals.wrapping_add(1);
             }
-            let state = State::Pending { submit: self.submit, renewals };
-            let value = Record { owner: self.owner, state }.encode(&[]);
-            let write = Write::new(self.id, value.clone(), self.pending_lifetime());
+            let value = self.bid.pending_value(renewals);
+            let write = Write::new(self.id, value.clone(), self.bid.pending_lifetime());
             let sent = Instant::now();
             match self.engine.swap(self.value(), write).await {
                 Ok(Written::Applied) => {
                     *self.held.lock() = Held { value, since: sent };
-                    sleep_until(sent + self.duration / 3).await;
+                    sleep_until(sent + self.bid.lease / 3).await;
                 }
                 // The write that landed is of unknown age, so renew again.
-                Ok(Written::Found(found)) if self.adopt(&found) => sleep(self.duration / 100).await,
+                Ok(Written::Found(found)) if self.adopt(&found) => {
+                    sleep(self.bid.lease / 100).await
+                }
                 Ok(_) if self.has(Signal::Ended) || self.has(Signal::InTransaction) => return,
                 Ok(_) => return self.lose(),
                 Err(error) => {
                     tracing::warn!(record_id = %self.id, error = &error as &dyn Error, "a renewal failed");
-                    sleep(self.duration / 12).await;
+                    sleep(self.bid.lease / 12).await;
                 }
             }
         }

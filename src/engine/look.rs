@@ -6,7 +6,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::lease::{Lease, Prior};
+use super::bid::{Bid, Prior};
+use super::lease::Lease;
 use super::record::{FREE_LIFETIME, Record, State, Submit};
 use super::{Attempt, Claim, Engine, Kind, OnDoubt, Tether};
 use crate::RecordId;
@@ -48,9 +49,9 @@ impl From<StoreError> for Verdict {
 
 enum Step {
     Read,
-    Take(Option<Prior>),
+    Take(Option<Box<Prior>>),
     /// Find out whether the transaction of a lapsed claim is still open.
-    Probe(Bytes, Submit),
+    Probe(Bytes, Box<Submit>),
 }
 
 impl Engine {
@@ -70,9 +71,9 @@ impl Engine {
                     None if is_token => return Err(Verdict::NotIssued),
                     None => Step::Take(None),
                 },
-                Step::Take(prior) => {
+                Step::Take(ref prior) => {
                     tether.set_claiming(true);
-                    let taken = self.take(subject, prior).await;
+                    let taken = self.take(subject, prior.as_deref()).await;
                     tether.set_claiming(matches!(taken, Ok(Ok(_))));
                     match taken? {
                         Ok(claim) => return Ok(claim),
@@ -85,9 +86,9 @@ impl Engine {
                         subject.check(submit.payload)?;
                         return Err(Verdict::Running);
                     } else if submit.doubtful {
-                        self.judge_doubt(subject, value, submit)?
+                        self.judge_doubt(subject, value, *submit)?
                     } else {
-                        take_over(value, submit, false)
+                        take_over(value, *submit, false)
                     }
                 }
             };
@@ -119,14 +120,14 @@ impl Engine {
             }
             (State::Free { series }, kind, left) => {
                 let free_for = left.filter(|_| kind == Kind::Token).unwrap_or(FREE_LIFETIME);
-                Ok(Step::Take(Some(Prior { value, series, doubtful: false, free_for })))
+                Ok(Step::Take(Some(Box::new(Prior { value, series, doubtful: false, free_for }))))
             }
             (State::Pending { submit, .. }, _, Some(left)) if !submit.has_lapsed(left) => {
                 subject.check(submit.payload)?;
                 Err(Verdict::Running)
             }
             (State::Pending { submit, .. }, ..) if submit.transactional => {
-                Ok(Step::Probe(value, submit))
+                Ok(Step::Probe(value, Box::new(submit)))
             }
             (State::Pending { submit, .. } | State::InDoubt { submit }, ..) => {
                 self.judge_doubt(subject, value, submit)
@@ -151,32 +152,41 @@ impl Engine {
     async fn take(
         self: &Arc<Self>,
         subject: &Subject,
-        prior: Option<Prior>,
+        prior: Option<&Prior>,
     ) -> Result<Result<Claim, Option<Bytes>>, StoreError> {
         if self.shared.background.tasks() >= self.terms.limits.max_detached {
             let message = "the background work has reached `max_detached`";
             return Err(StoreError::new(StoreErrorKind::Refused, message));
         }
-        let lease = Arc::new(Lease::new(self, subject, prior.as_ref()));
-        let mut write = Write::claim(lease.id, lease.value(), lease.pending_lifetime());
-        write.is_provisional = lease.submit.transactional;
-        let replaced = prior.map(|prior| prior.value);
-        let written = match &replaced {
-            None => self.insert(write).await,
-            Some(value) => self.swap(value.clone(), write).await,
+        let bid = Bid::new(self, subject, prior);
+        let value = bid.pending_value(0);
+        let sent = {
+            let mut write = Write::claim(subject.id, value.clone(), bid.pending_lifetime());
+            write.is_provisional = bid.submit.transactional;
+            match prior {
+                None => self.call("insert", self.shared.store.insert(write)),
+                Some(prior) => {
+                    self.call("swap", self.shared.store.swap(prior.value.clone(), write))
+                }
+            }
         };
-        let error = match written {
-            Ok(Written::Found(found)) if !lease.adopt(&found) => return Ok(Err(Some(found))),
+        let failure = match sent.await {
+            // A store that resends can find this very claim.
+            Ok(Written::Found(found)) if found != value => return Ok(Err(Some(found))),
             Ok(Written::Absent) => return Ok(Err(None)),
-            Ok(_) if self.kind() == Kind::Lock && Instant::now() >= lease.valid_until() => {
+            Ok(_) => None,
+            Err(error) if error.kind() == StoreErrorKind::Uncertain => Some(error),
+            Err(error) => return Err(error),
+        };
+        let lease = Lease::new(self, subject, bid, value);
+        let error = match failure {
+            Some(error) => error,
+            None if self.kind() == Kind::Lock && Instant::now() >= lease.valid_until() => {
                 StoreError::new(StoreErrorKind::Uncertain, "taking the lock used up its lease")
             }
-            Ok(_) => return Ok(Ok(Claim::new(lease))),
-            Err(error) => error,
+            None => return Ok(Ok(Claim::new(lease))),
         };
-        if error.kind() == StoreErrorKind::Uncertain {
-            lease.withdraw(replaced);
-        }
+        lease.withdraw(prior.map(|prior| prior.value.clone()));
         Err(error)
     }
 
@@ -197,7 +207,12 @@ impl Engine {
 }
 
 fn take_over(value: Bytes, submit: Submit, doubtful: bool) -> Step {
-    Step::Take(Some(Prior { value, series: submit.series, doubtful, free_for: FREE_LIFETIME }))
+    Step::Take(Some(Box::new(Prior {
+        value,
+        series: submit.series,
+        doubtful,
+        free_for: FREE_LIFETIME,
+    })))
 }
 
 impl Subject {

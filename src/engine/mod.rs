@@ -5,6 +5,7 @@
 
 mod attempt;
 mod background;
+mod bid;
 mod claim;
 mod detach;
 mod lease;
@@ -17,7 +18,9 @@ mod transaction;
 mod waiting;
 mod watchdog;
 
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::task::{Poll, ready};
 
 use bytes::Bytes;
 
@@ -36,7 +39,7 @@ pub(crate) use self::transaction::UnitError;
 use self::waiting::Rooms;
 use self::watchdog::Watchdog;
 use crate::RecordId;
-use crate::deadline::within;
+use crate::deadline::Deadline;
 use crate::store::transaction::Transactor;
 use crate::store::{Entry, Store, StoreError, StoreErrorKind, StoreFuture, Write, Written};
 use crate::telemetry::{self, StoreTimer};
@@ -94,30 +97,37 @@ impl Engine {
         self.shared.background.spawn(work);
     }
 
-    async fn insert(&self, write: Write) -> Result<Written, StoreError> {
-        self.call("insert", self.shared.store.insert(write)).await
+    fn insert(&self, write: Write) -> impl Future<Output = Result<Written, StoreError>> {
+        self.call("insert", self.shared.store.insert(write))
     }
 
-    async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
-        self.call("read", self.shared.store.read(id)).await
+    fn read(&self, id: RecordId) -> impl Future<Output = Result<Option<Entry>, StoreError>> {
+        self.call("read", self.shared.store.read(id))
     }
 
-    async fn swap(&self, expected: Bytes, write: Write) -> Result<Written, StoreError> {
-        self.call("swap", self.shared.store.swap(expected, write)).await
+    fn swap(
+        &self,
+        expected: Bytes,
+        write: Write,
+    ) -> impl Future<Output = Result<Written, StoreError>> {
+        self.call("swap", self.shared.store.swap(expected, write))
     }
 
-    async fn call<T>(
+    fn call<T>(
         &self,
         operation: &'static str,
-        call: StoreFuture<'_, T>,
-    ) -> Result<T, StoreError> {
+        mut call: StoreFuture<'_, T>,
+    ) -> impl Future<Output = Result<T, StoreError>> {
         let timer = StoreTimer::start();
-        let reply = within(self.terms.limits.store_timeout, call).await;
-        let result = reply.unwrap_or_else(|elapsed| {
-            let message = "the store did not answer within `store_timeout`";
-            Err(StoreError::with_source(StoreErrorKind::Uncertain, message, elapsed))
-        });
-        timer.stop(operation, result.is_err());
-        result
+        let mut deadline = Deadline::after(self.terms.limits.store_timeout);
+        poll_fn(move |cx| {
+            let reply = ready!(deadline.check(call.as_mut().poll(cx), cx));
+            let result = reply.unwrap_or_else(|elapsed| {
+                let message = "the store did not answer within `store_timeout`";
+                Err(StoreError::with_source(StoreErrorKind::Uncertain, message, elapsed))
+            });
+            timer.stop(operation, result.is_err());
+            Poll::Ready(result)
+        })
     }
 }

@@ -21,6 +21,7 @@ pub(super) type Owner = [u8; 16];
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Record {
+    #[serde(with = "serde_bytes")]
     pub(super) owner: Owner,
     pub(super) state: State,
 }
@@ -34,10 +35,12 @@ pub(super) enum State {
     },
     /// For a lock, the cooldown.
     Done {
+        #[serde(with = "serde_bytes")]
         payload: Option<Digest>,
     },
     /// For a token, also its state when issued.
     Free {
+        #[serde(with = "serde_bytes")]
         series: Owner,
     },
     InDoubt {
@@ -48,8 +51,10 @@ pub(super) enum State {
 /// What other instances, whose settings may differ, need to know of an unfinished submit.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Submit {
+    #[serde(with = "serde_bytes")]
     pub(super) payload: Option<Digest>,
     /// The first owner in this series of retries.
+    #[serde(with = "serde_bytes")]
     pub(super) series: Owner,
     /// How long the record outlives its lease.
     pub(super) retention_ms: u64,
@@ -96,7 +101,7 @@ mod tests {
 
     #[test]
     fn version_one_is_pinned() {
-        let (digest, series) = ("dd".repeat(32), "55".repeat(16));
+        let (digest, series) = (format!("20{}", "dd".repeat(32)), format!("10{}", "55".repeat(16)));
         let submit = format!("01{digest}{series}80b899290001");
         let vectors = [
             (State::Pending { submit: SUBMIT, renewals: 300 }, format!("00{submit}ac02")),
@@ -107,7 +112,7 @@ mod tests {
         ];
         for (state, encoded) in vectors {
             let record = Record { owner: [0xaa; 16], state };
-            let value = hex::decode(format!("01{}{encoded}6869", "aa".repeat(16))).unwrap();
+            let value = hex::decode(format!("0110{}{encoded}6869", "aa".repeat(16))).unwrap();
             assert_eq!(record.encode(b"hi"), value);
             assert_eq!(Record::decode(&value), Some((record, &b"hi"[..])));
         }

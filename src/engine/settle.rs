@@ -35,6 +35,7 @@ pub(crate) struct Answer {
     pub(crate) brief: usize,
 }
 
+#[derive(Clone)]
 pub(super) struct Settlement {
     lease: Arc<Lease>,
     pub(super) write: Write,
@@ -55,8 +56,8 @@ impl Lease {
 
     pub(super) fn settlement(self: &Arc<Self>, ending: &Ending) -> Settlement {
         let (kind, retention) = (self.engine.kind(), self.engine.terms.retention);
-        let free = State::Free { series: self.submit.series };
-        let submit = Submit { retention_ms: millis(retention), ..self.submit };
+        let free = State::Free { series: self.bid.submit.series };
+        let submit = Submit { retention_ms: millis(retention), ..self.bid.submit };
         let (state, ttl) = match (ending, kind) {
             (Ending::Failed, Kind::Lock) => (free, Duration::ZERO),
             (Ending::Done(_), _) | (Ending::Unknown, Kind::Lock) => {
@@ -64,14 +65,16 @@ impl Lease {
             }
             (Ending::Unknown, _) if !submit.transactional => (State::InDoubt { submit }, retention),
             _ if submit.doubtful => (State::InDoubt { submit }, retention),
-            (_, Kind::Token) => (free, self.free_for.saturating_sub(self.started.elapsed())),
-            _ => (free, self.free_for),
+            (_, Kind::Token) => {
+                (free, self.bid.free_for.saturating_sub(self.bid.started.elapsed()))
+            }
+            _ => (free, self.bid.free_for),
         };
         let (answer, dispensable) = match ending {
             Ending::Done(answer) => (&answer.bytes[..], answer.bytes.len() - answer.brief),
             _ => (&[][..], 0),
         };
-        let value = Record { owner: self.owner, state }.encode(answer);
+        let value = Record { owner: self.bid.owner, state }.encode(answer);
         Settlement {
             lease: Arc::clone(self),
             brief: value.len().saturating_sub(dispensable),
@@ -83,7 +86,7 @@ impl Lease {
 
     /// Says in the log that the record is left for an operator.
     pub(super) fn report_doubt(&self) {
-        if !self.submit.transactional && self.engine.kind() != Kind::Lock {
+        if !self.bid.submit.transactional && self.engine.kind() != Kind::Lock {
             tracing::error!(record_id = %self.id, "the run ended in doubt: it may have taken effect");
             telemetry::count(telemetry::RUNS_IN_DOUBT);
         }
@@ -101,13 +104,13 @@ impl Lease {
 
 impl Settlement {
     /// Tries once, and goes on in the background if the store fails.
-    pub(super) async fn write_or_retry(mut self) {
+    pub(super) async fn write_or_retry(&mut self) {
         match self.try_write().await {
             Ok(true) => {}
             Ok(false) => self.lease.lose(),
             Err(error) => {
                 tracing::warn!(record_id = %self.lease.id, error = &error as &dyn Error, "settling failed; retrying");
-                self.in_background();
+                self.clone().in_background();
             }
         }
     }
@@ -136,11 +139,12 @@ impl Settlement {
         let engine = &lease.engine;
         let mut expected = Some(lease.value());
         for _ in 0..MAX_STEPS {
-            let written = match expected.clone() {
-                Some(expected) => engine.swap(expected, self.write.clone()).await,
-                None => engine.insert(self.write.clone()).await,
+            let store = &engine.shared.store;
+            let sent = match expected.clone() {
+                Some(expected) => engine.call("swap", store.swap(expected, self.write.clone())),
+                None => engine.call("insert", store.insert(self.write.clone())),
             };
-            let landed = match written {
+            let landed = match sent.await {
                 Ok(Written::Applied) => true,
                 Ok(Written::Absent) if self.insert_if_absent => {
                     expected = None;
@@ -152,7 +156,7 @@ impl Settlement {
                         expected = Some(found);
                         continue;
                     }
-                    lease.own_state(&found).is_some()
+                    lease.bid.own_state(&found).is_some()
                 }
                 Err(error)
                     if error.kind() == StoreErrorKind::Full
@@ -164,7 +168,7 @@ impl Settlement {
                 }
                 Err(error) => return Err(error),
             };
-            engine.shared.rooms.wake((lease.id, lease.submit.payload));
+            engine.shared.rooms.wake((lease.id, lease.bid.submit.payload));
             return Ok(landed);
         }
         Err(StoreError::new(StoreErrorKind::Uncertain, "the record kept changing"))

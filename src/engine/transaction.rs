@@ -37,7 +37,7 @@ enum Stage {
 impl Claim {
     /// The run's transaction, on a transactional engine.
     pub(crate) fn unit(&self) -> Option<Arc<Unit>> {
-        self.lease.submit.transactional.then(|| {
+        self.lease.bid.submit.transactional.then(|| {
             Arc::new(Unit {
                 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
                 lease: Arc::clone(&self.lease),
@@ -83,7 +83,7 @@ impl Unit {
         let may_have_committed =
             result.as_ref().err().is_none_or(|error| error.kind() == StoreErrorKind::Uncertain);
         self.release_locks(may_have_committed).await;
-        lease.engine.shared.rooms.wake((lease.id, lease.submit.payload));
+        lease.engine.shared.rooms.wake((lease.id, lease.bid.submit.payload));
         result
     }
 

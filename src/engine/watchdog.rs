@@ -39,7 +39,7 @@ impl Watchdog {
         let due = lease.first_due();
         let watched = (Arc::clone(lease), Span::current());
         let mut schedule = self.clock.schedule.lock();
-        schedule.leases.insert((due, lease.owner), watched);
+        schedule.leases.insert((due, lease.bid.owner), watched);
         if schedule.alarm.is_none_or(|alarm| due < alarm) {
             schedule.alarm = Some(due);
             self.clock.changed.notify_one();
@@ -49,7 +49,8 @@ impl Watchdog {
     }
 
     pub(super) fn forget(&self, lease: &Lease) {
-        let watched = self.clock.schedule.lock().leases.remove(&(lease.first_due(), lease.owner));
+        let watched =
+            self.clock.schedule.lock().leases.remove(&(lease.first_due(), lease.bid.owner));
         drop(watched);
     }
 }

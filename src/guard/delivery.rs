@@ -2,8 +2,10 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Context, Poll, Waker};
 
+use futures_util::FutureExt;
+use futures_util::future::Either;
 use http::Response;
 use http::response::Parts;
 use tokio::sync::oneshot;
@@ -16,21 +18,31 @@ use crate::response::capture::{Capture, End};
 use crate::{Body, Rejection};
 
 /// Settles in place if the body is all there, and otherwise streams it from a task.
-pub(super) async fn deliver<B: SendBody>(
+pub(super) fn deliver<B: SendBody>(
     claim: Claim,
     head: Parts,
     mut capture: Capture<B>,
-) -> Response<Body<B>> {
-    let end = match poll_fn(|cx| Poll::Ready(capture.poll_ahead(cx))).await {
+) -> impl Future<Output = Response<Body<B>>> {
+    // No waker is needed: a body that is not ready is polled again by its task.
+    let end = match capture.poll_ahead(&mut Context::from_waker(Waker::noop())) {
         Poll::Ready(end) => end,
         Poll::Pending => None,
     };
-    if let Some(end @ End::Complete(_)) = end {
-        let (conclusion, data) = capture.conclude(&end);
-        claim.settle(conclusion.into_ending()).await;
-        return Response::from_parts(head, Body::buffered(data, end.into_trailers()));
-    }
+    let Some(end @ End::Complete(_)) = end else {
+        return Either::Right(Box::pin(stream(claim, head, capture, end)));
+    };
+    let (conclusion, data) = capture.conclude(&end);
+    let response = Response::from_parts(head, Body::buffered(data, end.into_trailers()));
+    Either::Left(claim.settle(conclusion.into_ending()).map(|()| response))
+}
 
+/// `end` is how the body broke, if it already has.
+async fn stream<B: SendBody>(
+    claim: Claim,
+    head: Parts,
+    mut capture: Capture<B>,
+    end: Option<End>,
+) -> Response<Body<B>> {
     let head_is_all = capture.head_is_all();
     let (client, body) = capture.pipe();
     let (settled, has_settled) = oneshot::channel::<()>();

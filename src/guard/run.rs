@@ -1,9 +1,10 @@
 //! Running a handler under a claim, to each of its possible ends.
 
 use std::io;
-use std::panic::resume_unwind;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
+use futures_util::future::Either;
 use http::{Request, Response, request, response};
 use tower_service::Service;
 
@@ -17,12 +18,25 @@ use crate::telemetry::Trace;
 use crate::{Body, Outcome, Rejection};
 
 pub(crate) struct Run<'a> {
-    pub(crate) settings: &'a Settings,
-    pub(crate) trace: &'a Trace,
-    pub(crate) claim: Claim,
+    claim: Claim,
     /// The transaction that this run must end.
-    pub(crate) unit: Option<Arc<Unit>>,
-    pub(crate) keep: Keep,
+    unit: Option<Arc<Unit>>,
+    keep: Keep,
+    refuser: Refuser<'a>,
+}
+
+/// What it takes to refuse a request once the handler has its head.
+struct Refuser<'a> {
+    settings: &'a Settings,
+    is_grpc: bool,
+    /// Copied only if `on_reject` will want it.
+    head: Option<Box<request::Parts>>,
+}
+
+/// How a run ends without a response.
+enum Failure<E> {
+    Error(E),
+    Interrupted(Interrupted),
 }
 
 impl Settings {
@@ -48,66 +62,100 @@ impl Settings {
     }
 }
 
-impl Run<'_> {
-    pub(crate) async fn call<S, In, Out>(
+impl Refuser<'_> {
+    fn refuse<B>(&self, rejection: Rejection) -> Response<Body<B>> {
+        self.settings.respond(rejection, self.head.as_deref(), self.is_grpc)
+    }
+}
+
+impl<'a> Run<'a> {
+    pub(crate) fn new(
+        settings: &'a Settings,
+        head: &request::Parts,
+        claim: Claim,
+        unit: Option<Arc<Unit>>,
+        keep: Keep,
+    ) -> Self {
+        let is_grpc = grpc::is_grpc(&head.headers);
+        let head = settings.on_reject.is_some().then(|| Box::new(head.clone()));
+        Self { claim, unit, keep, refuser: Refuser { settings, is_grpc, head } }
+    }
+
+    /// Rare paths are boxed throughout, to keep the future small for the usual one.
+    pub(crate) fn call<S, In, Out>(
         self,
         mut handler: Handler<S>,
-        head: request::Parts,
-        body: Body<In>,
-    ) -> Result<Response<Body<Out>>, S::Error>
+        request: Request<Body<In>>,
+    ) -> impl Future<Output = Result<Response<Body<Out>>, S::Error>>
     where
         S: Service<Request<Body<In>>, Response = Response<Out>>,
         Out: SendBody,
     {
-        self.trace.decided("run");
-        let settings = self.settings;
-        let is_grpc = grpc::is_grpc(&head.headers);
-        let kept_head = settings.on_reject.is_some().then(|| Box::new(head.clone()));
-        let refuse = move |rejection| settings.respond(rejection, kept_head.as_deref(), is_grpc);
-
-        let mut called = false;
-        let work = async {
-            if handler.has_waited() {
-                handler.ready().await?;
+        if !handler.has_waited() {
+            return Either::Left(Box::pin(self.call_ready(handler, request)));
+        }
+        Either::Right(Box::pin(async move {
+            match flatten(self.claim.supervise(handler.ready()).await) {
+                Ok(()) => self.call_ready(handler, request).await,
+                Err(failure) => self.fail(failure, Ending::Failed).await,
             }
-            called = true;
-            let (head, body) = handler.call(Request::from_parts(head, body)).await?.into_parts();
+        }))
+    }
+
+    fn call_ready<S, In, Out>(
+        self,
+        handler: Handler<S>,
+        request: Request<Body<In>>,
+    ) -> impl Future<Output = Result<Response<Body<Out>>, S::Error>>
+    where
+        S: Service<Request<Body<In>>, Response = Response<Out>>,
+        Out: SendBody,
+    {
+        let called = catch_unwind(AssertUnwindSafe(|| handler.call(request)));
+        async move {
+            let answered = match called {
+                Ok(future) => flatten(self.claim.supervise(future).await),
+                Err(panic) => Err(Failure::Interrupted(Interrupted::Panic(panic))),
+            };
+            let (head, body) = match answered {
+                Ok(response) => response.into_parts(),
+                Err(failure) => return Box::pin(self.fail(failure, Ending::Unknown)).await,
+            };
             let capture = Capture::new(&head, body, self.judge(&head), self.keep);
-            Ok((head, capture))
-        };
-        let failure = match self.claim.supervise(work).await {
-            Ok(Ok((head, capture))) => {
-                return Ok(match self.unit {
-                    None => deliver(self.claim, head, capture).await,
-                    Some(unit) => Box::pin(commit(self.claim, &unit, head, capture))
-                        .await
-                        .unwrap_or_else(refuse),
-                });
-            }
-            Ok(Err(error)) => Ok(error),
-            Err(interrupted) => Err(interrupted),
-        };
+            Ok(match self.unit {
+                None => deliver(self.claim, head, capture).await,
+                Some(unit) => Box::pin(commit(self.claim, &unit, head, capture))
+                    .await
+                    .unwrap_or_else(|rejection| self.refuser.refuse(rejection)),
+            })
+        }
+    }
 
+    async fn fail<B, E>(self, failure: Failure<E>, ending: Ending) -> Result<Response<Body<B>>, E> {
         let id = self.claim.record_id();
-        let ending = if called { Ending::Unknown } else { Ending::Failed };
-        let in_doubt = called && self.unit.is_none();
+        let in_doubt = matches!(ending, Ending::Unknown) && self.unit.is_none();
         match self.unit {
-            None => Box::pin(self.claim.settle(ending)).await,
-            Some(unit) => Box::pin(unit.roll_back(self.claim, ending)).await,
+            None => self.claim.settle(ending).await,
+            Some(unit) => unit.roll_back(self.claim, ending).await,
         }
-        match failure {
-            Ok(error) => Err(error),
-            Err(Interrupted::Panic(panic)) => resume_unwind(panic),
-            Err(Interrupted::Overrun) if in_doubt => Ok(refuse(Rejection::in_doubt(id))),
-            Err(Interrupted::Overrun) => Ok(refuse(Rejection::unavailable(io::Error::other(
-                "`max_run` passed with no effect",
-            )))),
-        }
+        let rejection = match failure {
+            Failure::Error(error) => return Err(error),
+            Failure::Interrupted(Interrupted::Panic(panic)) => resume_unwind(panic),
+            Failure::Interrupted(Interrupted::Overrun) if in_doubt => Rejection::in_doubt(id),
+            Failure::Interrupted(Interrupted::Overrun) => {
+                Rejection::unavailable(io::Error::other("`max_run` passed with no effect"))
+            }
+        };
+        Ok(self.refuser.refuse(rejection))
     }
 
     fn judge(&self, head: &response::Parts) -> Judge {
         let stated = head.extensions.get::<Outcome>().copied();
-        let stated = stated.or_else(|| self.settings.classify.as_ref()?(head));
+        let stated = stated.or_else(|| self.refuser.settings.classify.as_ref()?(head));
         Judge::new(head, stated, self.claim.engine().kind() == Kind::Key)
     }
+}
+
+fn flatten<T, E>(result: Result<Result<T, E>, Interrupted>) -> Result<T, Failure<E>> {
+    result.map_err(Failure::Interrupted)?.map_err(Failure::Error)
 }

@@ -54,9 +54,9 @@ where
                 lock(&layer, &trace, &tether, &mut head, &mut || handler.before_waiting()).await;
             match locked {
                 Ok(claim) => {
-                    let run =
-                        Run { settings, trace: &trace, claim, unit: None, keep: Keep::STATUS_ONLY };
-                    run.call(handler, head, body).await
+                    trace.decided("run");
+                    let run = Run::new(settings, &head, claim, None, Keep::STATUS_ONLY);
+                    run.call(handler, Request::from_parts(head, body)).await
                 }
                 Err(rejection) => Ok(settings.refuse(&trace, rejection, &head)),
             }

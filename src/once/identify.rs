@@ -1,5 +1,7 @@
 //! Finding the record that a request asks for.
 
+use std::borrow::Cow;
+
 use bytes::Bytes;
 use http::Method;
 use http::request::Parts;
@@ -13,10 +15,10 @@ use crate::request::{User, buffer, full_path, key};
 use crate::response::grpc;
 use crate::{Attempt, Body, Rejection, RejectionKind};
 
-pub(super) struct Submit {
+pub(super) struct Submit<'a> {
     pub(super) kind: Kind,
     pub(super) subject: Subject,
-    pub(super) key: Option<String>,
+    pub(super) key: Option<Cow<'a, str>>,
 }
 
 impl Options {
@@ -49,11 +51,11 @@ impl Options {
 
     /// `None` is a request whose body shows that it is no submit. What can be refused by the head
     /// is refused before the body is read.
-    pub(super) async fn identify<B: SendBody>(
+    pub(super) async fn identify<'a, B: SendBody>(
         &self,
-        head: &Parts,
+        head: &'a Parts,
         body: B,
-    ) -> Result<(Option<Submit>, Body<B>), Rejection> {
+    ) -> Result<(Option<Submit<'a>>, Body<B>), Rejection> {
         let outer = head.extensions.get::<Attempt>();
         if outer.is_some_and(|outer| outer.is_submit) {
             return Err(Rejection::misconfigured(
@@ -82,7 +84,8 @@ impl Options {
             (bytes.clone(), Body::buffered(bytes, trailers))
         };
         if let Some(find) = key_from {
-            key = self.required(find(head, &bytes).map(key::check).transpose()?)?;
+            key =
+                self.required(find(head, &bytes).map(|key| key::check(key.into())).transpose()?)?;
         }
         let mut submit = self.submit(head, &bytes, &user, key)?;
         if let Some(submit) = &mut submit {
@@ -91,7 +94,7 @@ impl Options {
         Ok((submit, body))
     }
 
-    fn required(&self, key: Option<String>) -> Result<Option<String>, Rejection> {
+    fn required<'a>(&self, key: Option<Cow<'a, str>>) -> Result<Option<Cow<'a, str>>, Rejection> {
         if key.is_none() && self.identity == Identity::Key {
             return Err(Rejection::new(
                 RejectionKind::KeyMissing,
@@ -101,13 +104,13 @@ impl Options {
         Ok(key)
     }
 
-    fn submit(
+    fn submit<'a>(
         &self,
         head: &Parts,
         body: &Bytes,
         user: &User<'_>,
-        key: Option<String>,
-    ) -> Result<Option<Submit>, Rejection> {
+        key: Option<Cow<'a, str>>,
+    ) -> Result<Option<Submit<'a>>, Rejection> {
         if key.is_none() && self.identity != Identity::Token && !self.content_counts(head) {
             return Ok(None);
         }
@@ -122,7 +125,14 @@ impl Options {
             key if self.identity == Identity::Token => {
                 // A token is issued before its route is known, so the route joins the payload.
                 let payload = digest::of_fields([method, path, payload_bytes]);
-                (subject(Kind::Token, &[&token::find(head, body, key)?], Some(payload)), None)
+                (
+                    subject(
+                        Kind::Token,
+                        &[&token::find(head, body, key.as_deref())?],
+                        Some(payload),
+                    ),
+                    None,
+                )
             }
             Some(key) => (subject(Kind::Key, &[method, path, key.as_bytes()], payload), Some(key)),
             None => (subject(Kind::Content, &[method, path, payload_bytes], None), None),

@@ -1,5 +1,6 @@
 //! A request's way through the layer.
 
+use std::borrow::Cow;
 use std::error::Error;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -55,56 +56,63 @@ where
     }
 }
 
-async fn guard<S, In, Out>(
+#[expect(clippy::manual_async_fn, reason = "an async fn would hold its arguments twice")]
+fn guard<S, In, Out>(
     layer: Arc<Inner>,
     trace: Trace,
     tether: Arc<Tether>,
     mut handler: Handler<S>,
     mut head: Parts,
     body: In,
-) -> Result<Response<Body<Out>>, S::Error>
+) -> impl Future<Output = Result<Response<Body<Out>>, S::Error>>
 where
     S: Service<Request<Body<In>>, Response = Response<Out>> + Clone + Send,
     In: SendBody,
     Out: SendBody,
 {
-    let (options, settings) = (&layer.options, &layer.options.settings);
-    let (submit, body) = match options.identify(&head, body).await {
-        Ok(identified) => identified,
-        Err(rejection) => return Ok(settings.refuse(&trace, rejection, &head)),
-    };
-    let Some(Submit { kind, subject, key }) = submit else {
-        trace.decided("pass");
-        return Box::pin(unguarded(handler, head, body)).await;
-    };
-    trace.identified(subject.id);
+    async move {
+        let (options, settings) = (&layer.options, &layer.options.settings);
+        let (submit, body) = match options.identify(&head, body).await {
+            Ok(identified) => identified,
+            Err(rejection) => return Ok(settings.refuse(&trace, rejection, &head)),
+        };
+        let Some(Submit { kind, subject, key }) = submit else {
+            trace.decided("pass");
+            return Box::pin(unguarded(handler, head, body)).await;
+        };
+        trace.identified(subject.id);
 
-    let claimed =
-        layer.engine(kind).claim(&subject, &tether, &mut || handler.before_waiting()).await;
-    match claimed {
-        Ok(claim) => {
-            let attempt = Attempt::new(kind, subject, key, Some(&claim));
-            let unit = attempt.unit.clone();
-            head.extensions.insert(attempt);
-            let run = Run { settings, trace: &trace, claim, unit, keep: options.keep() };
-            run.call(handler, head, body).await
-        }
-        // One that has waited knows that it is a duplicate.
-        Err(Verdict::Unavailable(error))
-            if options.on_store_error == OnStoreError::Bypass && !handler.has_waited() =>
-        {
-            tracing::error!(error = &error as &dyn Error, "the store failed; running unprotected");
-            trace.decided("bypass");
-            head.extensions.insert(Attempt::new(kind, subject, key, None));
-            Box::pin(unguarded(handler, head, body)).await
-        }
-        Err(verdict) => Ok(match answer(&layer, subject.id, verdict, &head) {
-            Ok(replay) => {
-                trace.decided("replay");
-                replay
+        let engine = layer.engine(kind);
+        let claim = match engine.claim(&subject, &tether, &mut || handler.before_waiting()).await {
+            Ok(claim) => Some(claim),
+            // One that has waited knows that it is a duplicate.
+            Err(Verdict::Unavailable(error))
+                if options.on_store_error == OnStoreError::Bypass && !handler.has_waited() =>
+            {
+                tracing::error!(
+                    error = &error as &dyn Error,
+                    "the store failed; running unprotected"
+                );
+                None
             }
-            Err(rejection) => settings.refuse(&trace, rejection, &head),
-        }),
+            Err(verdict) => {
+                let replay =
+                    answer(&layer, subject.id, verdict, &head).inspect(|_| trace.decided("replay"));
+                return Ok(
+                    replay.unwrap_or_else(|rejection| settings.refuse(&trace, rejection, &head))
+                );
+            }
+        };
+        let attempt = Attempt::new(kind, subject, key.map(Cow::into_owned), claim.as_ref());
+        let unit = attempt.unit.clone();
+        head.extensions.insert(attempt);
+        let Some(claim) = claim else {
+            trace.decided("bypass");
+            return Box::pin(unguarded(handler, head, body)).await;
+        };
+        trace.decided("run");
+        let run = Run::new(settings, &head, claim, unit, options.keep());
+        run.call(handler, Request::from_parts(head, body)).await
     }
 }
 

@@ -56,10 +56,10 @@ impl OnceLayer {
 }
 
 /// The token in the form or, as `key`, in the header.
-pub(super) fn find(head: &Parts, body: &Bytes, key: Option<String>) -> Result<Vec<u8>, Rejection> {
+pub(super) fn find(head: &Parts, body: &Bytes, key: Option<&str>) -> Result<Vec<u8>, Rejection> {
     let refusal = |detail| Rejection::new(RejectionKind::TokenInvalid, detail);
     let fields = payload::form_fields(head, body, Token::FIELD);
-    only(fields.into_iter().chain(key.map(String::into_bytes)))
+    only(fields.into_iter().chain(key.map(Vec::from)))
         .map_err(|_| refusal("The request has two form tokens that differ."))?
         .ok_or_else(|| refusal("The request has no form token. Load the form again."))
 }

@@ -1,16 +1,16 @@
 //! Reading a request's body into memory, up to a limit.
 
+use std::future::poll_fn;
 use std::pin::pin;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::HeaderMap;
 use http::header::CONTENT_LENGTH;
-use http_body_util::BodyExt;
 
 use crate::BoxError;
 use crate::body::Chunks;
-use crate::deadline::within;
+use crate::deadline::Deadline;
 use crate::response::{Rejection, RejectionKind};
 
 /// Returns the data and the trailers. A body that declares too much is not read at all.
@@ -34,22 +34,23 @@ where
     }
 
     let mut body = pin!(body);
-    let reading = pin!(async {
-        let (mut chunks, mut trailers) = (Chunks::default(), None);
-        while let Some(frame) = body.frame().await {
-            let frame = frame.map_err(|error| {
-                let error = error.into();
-                if is_outer_limit(&*error) { too_large() } else { unreadable().caused_by(error) }
-            })?;
-            match frame.into_data() {
-                Ok(chunk) if chunk.len() > max_length - chunks.len() => return Err(too_large()),
-                Ok(chunk) => chunks.push(chunk),
-                Err(frame) => trailers = frame.into_trailers().ok(),
-            }
+    let mut deadline = Deadline::after(max_time);
+    let (mut chunks, mut trailers) = (Chunks::default(), None);
+    loop {
+        let frame = poll_fn(|cx| deadline.check(body.as_mut().poll_frame(cx), cx)).await;
+        let Some(frame) = frame.map_err(|elapsed| unreadable().caused_by(elapsed))? else {
+            return Ok((chunks.take(), trailers));
+        };
+        let frame = frame.map_err(|error| {
+            let error = error.into();
+            if is_outer_limit(&*error) { too_large() } else { unreadable().caused_by(error) }
+        })?;
+        match frame.into_data() {
+            Ok(chunk) if chunk.len() > max_length - chunks.len() => return Err(too_large()),
+            Ok(chunk) => chunks.push(chunk),
+            Err(frame) => trailers = frame.into_trailers().ok(),
         }
-        Ok((chunks.take(), trailers))
-    });
-    within(max_time, reading).await.map_err(|elapsed| unreadable().caused_by(elapsed))?
+    }
 }
 
 /// Whether a body limit around the layer cut the body off.

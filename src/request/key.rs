@@ -11,18 +11,18 @@ use crate::response::{Rejection, RejectionKind};
 pub(crate) const DEFAULT_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
 const MAX_LENGTH: usize = 255;
 
-pub(crate) fn from_header(
-    headers: &HeaderMap,
+pub(crate) fn from_header<'a>(
+    headers: &'a HeaderMap,
     name: &HeaderName,
-) -> Result<Option<String>, Rejection> {
+) -> Result<Option<Cow<'a, str>>, Rejection> {
     let key = only(headers.get_all(name).iter().map(unquote))
         .map_err(|_| invalid("The request has two idempotency keys that differ."))?;
-    key.map(|key| key.ok_or_else(malformed).and_then(|key| check(key.into_owned()))).transpose()
+    key.map(|key| key.ok_or_else(malformed).and_then(check)).transpose()
 }
 
 /// A bare value, or the text of a Structured Field string.
 fn unquote(value: &HeaderValue) -> Option<Cow<'_, str>> {
-    let text = value.to_str().ok()?.trim_ascii();
+    let text = str::from_utf8(value.as_bytes()).ok()?.trim_ascii();
     if !text.starts_with('"') {
         return Some(text.into());
     }
@@ -32,8 +32,9 @@ fn unquote(value: &HeaderValue) -> Option<Cow<'_, str>> {
     }
 }
 
-pub(crate) fn check(key: String) -> Result<String, Rejection> {
-    let printable = key.bytes().all(|byte| matches!(byte, b' '..=b'~'));
+pub(crate) fn check(key: Cow<'_, str>) -> Result<Cow<'_, str>, Rejection> {
+    // With no early exit, the compiler checks many bytes at a time.
+    let printable = key.bytes().fold(true, |all, byte| all & matches!(byte, b' '..=b'~'));
     if printable && (1..=MAX_LENGTH).contains(&key.len()) { Ok(key) } else { Err(malformed()) }
 }
 

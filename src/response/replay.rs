@@ -37,7 +37,8 @@ pub(crate) fn replay<B>(
 
 fn can_read(request: &HeaderMap, response: &HeaderMap) -> bool {
     CODINGS.iter().all(|(used, allowed)| {
-        if !response.contains_key(used) {
+        // Responses have few fields, so this is quicker than hashing the name.
+        if !response.keys().any(|name| name == used) {
             return true;
         }
         let allowed = codings(request, allowed).unwrap_or_default();

@@ -53,7 +53,10 @@ impl Draft {
             let kept = if name == SET_COOKIE { self.keep.set_cookie } else { !is_transient(name) };
             if kept && !listed(name) {
                 // Writing to a vector cannot fail.
-                let _ = postcard::to_io(&(name.as_str(), Raw(value.as_bytes())), &mut self.bytes);
+                let _ = postcard::to_io(
+                    &(name.as_str(), serde_bytes::Bytes::new(value.as_bytes())),
+                    &mut self.bytes,
+                );
             }
         }
         self.bytes.push(END_OF_FIELDS);
@@ -95,15 +98,6 @@ fn is_transient(name: &HeaderName) -> bool {
             | "transfer-encoding"
             | "upgrade"
     )
-}
-
-/// Serialises as one run of bytes, where a slice would go byte by byte.
-struct Raw<'a>(&'a [u8]);
-
-impl serde::Serialize for Raw<'_> {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(self.0)
-    }
 }
 
 pub(crate) struct Stored {

@@ -39,7 +39,7 @@ struct Records {
     sweeper: Chore,
 }
 
-type Shard = HashMap<RecordId, Slot>;
+type Shard = HashMap<RecordId, Slot, foldhash::fast::RandomState>;
 
 struct Slot {
     value: Bytes,

@@ -1,6 +1,6 @@
 //! One request at a time on one thread, with the memory stores and no sockets.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::extract::Request;
 use tower::Layer;
@@ -13,6 +13,8 @@ use crate::workload::{fresh, keyed, request, runs, send, shop};
 
 const ROUNDS: usize = 41;
 const REQUESTS: u64 = 4_000;
+/// Requests are made off the clock, a few at a time so that they are still in the cache.
+const BATCH: u64 = 8;
 const EMPTY: &str = "an empty Router::layer";
 const AS_AXUM: &str = "tower-once, axum()";
 const AROUND: &str = "tower-once, around the router";
@@ -23,11 +25,15 @@ where
     S: tower::Service<Request, Response = axum::http::Response<B>, Error: std::fmt::Debug>,
     B: axum::body::HttpBody<Error: std::fmt::Debug>,
 {
-    let (runs_before, start) = (runs(), Instant::now());
-    for number in 0..REQUESTS {
-        send(app, next(number)).await;
+    let (runs_before, mut elapsed, mut batch) = (runs(), Duration::ZERO, Vec::new());
+    for first in (0..REQUESTS).step_by(BATCH as usize) {
+        batch.extend((first..first + BATCH).map(&next));
+        let start = Instant::now();
+        for request in batch.drain(..) {
+            send(app, request).await;
+        }
+        elapsed += start.elapsed();
     }
-    let elapsed = start.elapsed();
     assert_eq!(runs() - runs_before, REQUESTS * runs_each);
     elapsed.as_secs_f64() * 1e6 / REQUESTS as f64
 }

@@ -131,7 +131,7 @@ async fn a_value_that_cannot_be_read_is_in_doubt_and_never_rerun() {
     let handler = Handler::default();
     keyed().send(&handler.behind(once())).await;
     let id = handler.attempt(1).record_id();
-    let done_with_a_cut_answer = [&[1][..], &[0; 16], b"\x01\x00\x00\xc9\x05ab"].concat();
+    let done_with_a_cut_answer = [&[1, 16][..], &[0; 16], b"\x01\x00\x00\xc9\x05ab"].concat();
     for value in [b"\x02from a later release".to_vec(), Vec::new(), done_with_a_cut_answer] {
         let store = MemoryStore::new();
         store.insert(Write::new(id, value.into(), 60 * SECOND)).await.unwrap();

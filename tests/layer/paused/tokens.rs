@@ -74,14 +74,14 @@ async fn a_store_error_in_a_handler_that_may_have_had_an_effect_is_no_plain_fail
 async fn a_tokens_record_id_and_payload_are_pinned() {
     let store = MemoryStore::new();
     let id = "a4adb046da8f19b670e9534a322c97c0731421ecff9e428949400481dc399858".parse().unwrap();
-    let issued = [&[1][..], &[0; 16], &[2], &[0; 16]].concat();
+    let issued = [&[1, 16][..], &[0; 16], &[2, 16], &[0; 16]].concat();
     store.insert(Write::new(id, issued.into(), 60 * SECOND)).await.unwrap();
     let app = Handler::default()
         .behind(OnceLayer::builder(store.clone(), users()).identity(Identity::Token));
     assert_eq!(order().key("t").send(&app).await, "201 run 1");
     let done = store.read(id).await.unwrap().unwrap().value;
     assert_eq!(
-        hex::encode(&done[19..51]),
+        hex::encode(&done[21..53]),
         "49f9a62bf6ad7834be7e03c57bec77c57ada09c1fedaf7d4421563d9eb5688a9"
     );
 }
