@@ -111,6 +111,14 @@ pub(super) fn probe() -> Cmd {
     set(&Key::new(PROBE), b"", Duration::ZERO)
 }
 
+/// Calls that change nothing, and need the permissions that the scripts do. A script's own
+/// commands are checked only once it reaches them.
+pub(super) fn permission_probes() -> [Cmd; 5] {
+    let key = Key::new(PROBE);
+    let plain = |name| redis::cmd(name).arg(key.as_bytes()).take();
+    [plain("GET"), plain("GETEX"), plain("PTTL"), plain("DEL"), read(Naming::Source, &key)]
+}
+
 /// A read of the value alone, which a full primary answers and a replica does not.
 pub(super) fn get(key: &Key) -> Cmd {
     redis::cmd("GETEX").arg(key.as_bytes()).take()

@@ -92,7 +92,14 @@ impl RedisStore {
         inner.inserts_by_script.store(failure::is_syntax_error(&reply), Ordering::Relaxed);
         server::accept(reply)?;
         let delete = Write::new(PROBE, Bytes::new(), Duration::ZERO);
-        server::accept(inner.script(&key, false, |by| command::read(by, &key)).await?)?;
+        let wait = inner.waits_for_replicas.then(|| redis::cmd("WAIT").arg(0).arg(1).take());
+        for probe in command::permission_probes().into_iter().chain(wait) {
+            server::accept(inner.route.send(&key, &probe, false).await?)?;
+        }
+        if inner.inserts_by_script.load(Ordering::Relaxed) {
+            let insert = |by| command::insert(by, &key, &delete);
+            server::accept(inner.script(&key, false, insert).await?)?;
+        }
         server::accept(inner.script(&key, false, |by| command::swap(by, &key, b"", &delete)).await?)
     }
 }
