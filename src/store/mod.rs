@@ -19,7 +19,7 @@ pub use error::{StoreError, StoreErrorKind};
 pub use lock_store::LockStore;
 pub use memory::MemoryStore;
 #[cfg(feature = "redis")]
-pub use redis::{RedisConnection, RedisStore, RedisStoreBuilder};
+pub use redis::{RedisConnection, RedisQuorum, RedisStore, RedisStoreBuilder};
 #[cfg(feature = "mysql")]
 pub use sql::MySqlStore;
 #[cfg(feature = "postgres")]

@@ -123,6 +123,21 @@ impl RedisStoreBuilder {
         self.start(async { group.await.map(Route::Sentinel) }).await
     }
 
+    /// Connects to the three or five independent servers of a [`RedisQuorum`](super::RedisQuorum).
+    ///
+    /// # Errors
+    ///
+    /// As [`RedisQuorum::connect`](super::RedisQuorum::connect), or if a setting is not valid.
+    /// [`replica_acks`](Self::replica_acks) does not apply.
+    pub async fn connect_quorum(
+        self,
+        urls: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<super::RedisQuorum, StoreError> {
+        let endpoints = urls.into_iter().map(|url| self.data_endpoint(url.as_ref()));
+        let endpoints = endpoints.collect::<Result<_, _>>()?;
+        super::RedisQuorum::open(endpoints, self.settings()?).await
+    }
+
     async fn start(
         &self,
         route: impl Future<Output = Result<Route, StoreError>>,

@@ -7,6 +7,7 @@ mod failure;
 mod link;
 mod node;
 mod own;
+mod quorum;
 mod replication;
 mod route;
 #[cfg(feature = "redis-sentinel")]
@@ -18,6 +19,7 @@ mod tls;
 
 pub use builder::RedisStoreBuilder;
 pub use own::RedisConnection;
+pub use quorum::RedisQuorum;
 pub use store::RedisStore;
 
 use tokio::task::AbortHandle;

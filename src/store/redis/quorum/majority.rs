@@ -1,0 +1,146 @@
+//! A lock's steps, each decided by a majority.
+//!
+//! This is a [`Store`] only as far as a lock needs one: a value is never replaced by a rival, and
+//! the holder takes the time spent, and the clocks' drift, off its lease.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use redis::Value;
+use tokio::time::sleep;
+
+use super::ballot::Ballot;
+use super::voter::Voter;
+use crate::RecordId;
+use crate::store::redis::command::{self, Key, Naming};
+use crate::store::{Entry, Store, StoreError, StoreErrorKind, StoreFuture, Write, Written};
+
+/// How long each round of a claim waits for a server that could break a tie. The pause after a
+/// split vote is a random part of it.
+const ROUNDS_MS: [u64; 6] = [4, 8, 16, 32, 64, 128];
+/// The same for the steps that have one round.
+const PATIENCE: Duration = Duration::from_millis(50);
+
+pub(super) struct Majority {
+    voters: Vec<Voter>,
+}
+
+impl Majority {
+    pub(super) fn new(voters: Vec<Voter>) -> Self {
+        Self { voters }
+    }
+
+    pub(super) fn voters(&self) -> &[Voter] {
+        &self.voters
+    }
+
+    async fn take(&self, write: Write) -> Result<Written, StoreError> {
+        let (key, own) = (Key::new(write.id), &write.value);
+        let insert = command::insert(Naming::Source, &key, &write);
+        let mut ballot = Ballot::new(&self.voters);
+        for (round, patience) in ROUNDS_MS.map(Duration::from_millis).into_iter().enumerate() {
+            let asked = ballot.ask(&insert, false, patience, holds(own)).await;
+            let won = ballot.count(Some(own));
+            if won >= ballot.majority() {
+                return Ok(Written::Applied);
+            }
+            let delete = Write::new(write.id, Bytes::new(), Duration::ZERO);
+            let undo = command::swap(Naming::Source, &key, own, &delete);
+            ballot.tell(&undo, true, |held| held != own);
+            asked?;
+            // With no vote of its own, a claim has no part in the split, and leaves it to the rest.
+            let has_lost = |rival: &Entry| {
+                won == 0
+                    || ballot.count(Some(&rival.value)) >= ballot.majority()
+                    || round + 1 == ROUNDS_MS.len()
+            };
+            if let Some(rival) = ballot.leader(Some(own)).filter(has_lost) {
+                return Ok(Written::Found(rival.value));
+            }
+            sleep(patience.mul_f32(rand::random_range(0.0..0.5))).await;
+        }
+        Err(undecided())
+    }
+
+    /// Renews the lock, or turns it into its cooldown.
+    async fn extend(&self, expected: Bytes, write: Write) -> Result<Written, StoreError> {
+        let (key, own) = (Key::new(write.id), &write.value);
+        let swap = command::swap(Naming::Source, &key, &expected, &write);
+        let insert = command::insert(Naming::Source, &key, &write);
+        let mut ballot = Ballot::new(&self.voters);
+        let majority = ballot.majority();
+        ballot.ask(&swap, false, PATIENCE, holds(own)).await.map_err(partly_written)?;
+        if ballot.count(Some(own)) >= majority {
+            // Spreads the record, so that it outlives the next server to fail.
+            ballot.tell(&insert, false, |_| true);
+            return Ok(Written::Applied);
+        }
+        let rivals = ballot.rivals(own);
+        if rivals + ballot.count(None) >= majority {
+            let rival = ballot.leader(Some(own)).filter(|_| rivals >= majority);
+            return Ok(rival.map_or(Written::Absent, |rival| Written::Found(rival.value)));
+        }
+        // A server of the holder's majority is away, so one that is free takes its place.
+        ballot.ask(&insert, false, PATIENCE, holds(own)).await.map_err(partly_written)?;
+        if ballot.count(Some(own)) >= majority { Ok(Written::Applied) } else { Err(undecided()) }
+    }
+
+    /// Whatever a server answers, it no longer holds the lock. So any majority will do.
+    async fn release(&self, expected: Bytes, write: Write) -> Result<Written, StoreError> {
+        let delete = command::swap(Naming::Source, &Key::new(write.id), &expected, &write);
+        let mut ballot = Ballot::new(&self.voters);
+        ballot
+            .ask(&delete, true, Duration::ZERO, holds(&expected))
+            .await
+            .map_err(partly_written)?;
+        Ok(match ballot.leader(None) {
+            _ if ballot.count(Some(&expected)) > 0 => Written::Applied,
+            Some(rival) => Written::Found(rival.value),
+            None => Written::Absent,
+        })
+    }
+}
+
+/// Reads the reply to a write as what the server holds, which is `own` if it was applied.
+fn holds(own: &Bytes) -> impl Fn(Value) -> Result<Option<Entry>, StoreError> {
+    move |reply| {
+        let value = match command::written(reply)? {
+            Written::Applied => Some(own.clone()),
+            Written::Found(found) => Some(found),
+            Written::Absent => None,
+        };
+        Ok(value.map(|value| Entry::new(value, Duration::ZERO)))
+    }
+}
+
+fn undecided() -> StoreError {
+    StoreError::new(StoreErrorKind::Uncertain, "the servers of the Redis quorum do not agree")
+}
+
+fn partly_written(error: StoreError) -> StoreError {
+    StoreError::with_source(StoreErrorKind::Uncertain, error.to_string(), error)
+}
+
+impl Store for Majority {
+    fn insert(&self, write: Write) -> StoreFuture<'_, Written> {
+        Box::pin(self.take(write))
+    }
+
+    /// A lock is free only if a majority says so.
+    fn read(&self, id: RecordId) -> StoreFuture<'_, Option<Entry>> {
+        Box::pin(async move {
+            let read = command::read(Naming::Source, &Key::new(id));
+            let mut ballot = Ballot::new(&self.voters);
+            ballot.ask(&read, false, PATIENCE, command::entry).await?;
+            Ok(ballot.leader(None).filter(|_| ballot.count(None) < ballot.majority()))
+        })
+    }
+
+    fn swap(&self, expected: Bytes, write: Write) -> StoreFuture<'_, Written> {
+        if write.ttl.is_zero() {
+            Box::pin(self.release(expected, write))
+        } else {
+            Box::pin(self.extend(expected, write))
+        }
+    }
+}
