@@ -4,8 +4,10 @@ mod monitor;
 mod proxy;
 mod sentinel;
 mod server;
+mod tls;
 
 pub use monitor::Monitor;
 pub use proxy::Proxy;
 pub use sentinel::Sentinel;
 pub use server::Redis;
+pub use tls::{Authority, TlsRedis};
