@@ -1,6 +1,6 @@
 //! Spans and metrics. Every label comes from a fixed set.
 
-use tracing::{Span, field};
+use tracing::{Level, Span, field};
 
 use crate::RecordId;
 
@@ -16,7 +16,6 @@ pub(crate) const WAITERS: &str = "tower_once_waiters";
 pub(crate) const DETACHED_TASKS: &str = "tower_once_detached_tasks";
 
 /// The span of one guarded request or job, and the place where its decision is counted.
-#[derive(Clone, Debug)]
 pub(crate) struct Trace {
     pub(crate) span: Span,
     #[cfg(feature = "metrics")]
@@ -25,13 +24,19 @@ pub(crate) struct Trace {
 
 impl Trace {
     pub(crate) fn new(layer: &'static str) -> Self {
-        Self {
-            span: tracing::info_span!(
+        // Even a span that nobody listens to has a cost, where `log` is in the build.
+        let span = if tracing::level_enabled!(Level::INFO) {
+            tracing::info_span!(
                 "tower_once",
                 layer,
                 record_id = field::Empty,
                 decision = field::Empty
-            ),
+            )
+        } else {
+            Span::none()
+        };
+        Self {
+            span,
             #[cfg(feature = "metrics")]
             layer,
         }

@@ -29,8 +29,8 @@ impl Attempt {
     /// `claim` is `None` for a run that bypasses the store.
     pub(crate) fn new(
         kind: Kind,
-        subject: Subject,
-        key: Option<String>,
+        subject: &Subject,
+        key: Option<&str>,
         claim: Option<&Claim>,
     ) -> Self {
         let lease = claim.map(|claim| Arc::clone(&claim.lease));
@@ -43,7 +43,7 @@ impl Attempt {
         }
         Self {
             record_id: subject.id,
-            key,
+            key: key.map(str::to_owned),
             series,
             earlier_run_in_doubt: lease.as_ref().is_some_and(|lease| lease.bid.submit.doubtful),
             is_submit: kind != Kind::Lock,

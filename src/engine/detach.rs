@@ -7,12 +7,15 @@ use std::task::{Context, Poll};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use tracing::Instrument;
 
 use super::Shared;
+use crate::telemetry::Trace;
 
 /// Ties work to its caller. The two never run at the same time.
-#[derive(Default)]
 pub(crate) struct Tether {
+    /// Its span is entered whenever the work is polled, before and after it is detached.
+    pub(crate) trace: Trace,
     /// A claim is on its way or held, so the work must go on whatever the caller does.
     claiming: AtomicBool,
     abandoned: AtomicBool,
@@ -35,11 +38,19 @@ pub(crate) struct Detachable<T: 'static> {
 }
 
 impl<T> Detachable<T> {
-    pub(crate) fn new<F>(shared: &Arc<Shared>, work: impl FnOnce(Arc<Tether>) -> F) -> Self
+    pub(crate) fn new<F>(
+        layer: &'static str,
+        shared: &Arc<Shared>,
+        work: impl FnOnce(Arc<Tether>) -> F,
+    ) -> Self
     where
         F: Future<Output = T> + Send + 'static,
     {
-        let tether = Arc::<Tether>::default();
+        let tether = Arc::new(Tether {
+            trace: Trace::new(layer),
+            claiming: false.into(),
+            abandoned: false.into(),
+        });
         let work = Box::pin(work(Arc::clone(&tether)));
         Self { work: Some(work), tether, shared: Arc::clone(shared) }
     }
@@ -53,7 +64,7 @@ impl<T> Future for Detachable<T> {
         let Some(mut work) = self.work.take() else {
             return Poll::Pending;
         };
-        let poll = work.as_mut().poll(cx);
+        let poll = self.tether.trace.span.in_scope(|| work.as_mut().poll(cx));
         if poll.is_pending() {
             self.work = Some(work);
         }
@@ -67,7 +78,7 @@ impl<T> Drop for Detachable<T> {
             && self.tether.claiming.load(Relaxed)
         {
             self.tether.abandoned.store(true, Relaxed);
-            self.shared.background.spawn(work.map(drop));
+            self.shared.background.spawn(work.map(drop).instrument(self.tether.trace.span.clone()));
         }
     }
 }

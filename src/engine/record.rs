@@ -73,12 +73,32 @@ impl Submit {
     }
 }
 
+struct Head {
+    bytes: [u8; MAX_ENCODED],
+    length: usize,
+}
+
+impl AsRef<[u8]> for Head {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes[..self.length]
+    }
+}
+
 impl Record {
-    pub(super) fn encode(&self, answer: &[u8]) -> Bytes {
-        let mut buffer = [0; MAX_ENCODED];
+    fn head(&self) -> Head {
+        let mut bytes = [0; MAX_ENCODED];
         // The buffer always suffices. If it did not, the empty value would read as in doubt.
-        let head = postcard::to_slice(&(FORMAT_VERSION, self), &mut buffer).unwrap_or_default();
-        [head, answer].concat().into()
+        let length =
+            postcard::to_slice(&(FORMAT_VERSION, self), &mut bytes).map_or(0, |head| head.len());
+        Head { bytes, length }
+    }
+
+    pub(super) fn encode(&self, answer: &[u8]) -> Bytes {
+        if answer.is_empty() {
+            // One allocation, where a vector that is shared takes two.
+            return Bytes::from_owner(self.head());
+        }
+        [self.head().as_ref(), answer].concat().into()
     }
 
     /// The record and its answer, or `None` for a value that this release cannot read.

@@ -45,6 +45,8 @@ pub(super) struct Settlement {
     insert_if_absent: bool,
     /// What a withdrawn claim was to replace, and still may.
     replaced: Option<Bytes>,
+    /// The run's doubt is in the log already.
+    reported: bool,
 }
 
 impl Lease {
@@ -81,6 +83,7 @@ impl Lease {
             insert_if_absent: state != free && !ttl.is_zero(),
             write: Write::new(self.id, value, ttl),
             replaced: None,
+            reported: matches!(ending, Ending::Unknown),
         }
     }
 
@@ -126,7 +129,10 @@ impl Settlement {
         while let Err(error) = self.try_write().await {
             if Instant::now() >= give_up {
                 tracing::error!(record_id = %self.lease.id, error = &error as &dyn Error, "gave up settling the record");
-                return self.lease.report_doubt();
+                if !self.reported {
+                    self.lease.report_doubt();
+                }
+                return;
             }
             sleep(pause.mul_f32(rand::random_range(0.5..1.0))).await;
             pause = SLOWEST_RETRY.min(pause * 2);

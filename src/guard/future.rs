@@ -7,11 +7,9 @@ use std::task::{Context, Poll};
 
 use http::Response;
 use pin_project_lite::pin_project;
-use tracing::Instrument;
 
 use crate::Body;
 use crate::engine::{Detachable, Shared, Tether};
-use crate::telemetry::Trace;
 
 pin_project! {
     /// The response future of both layers, around the inner service's future `F`, response body
@@ -40,15 +38,12 @@ impl<F, B, E> ResponseFuture<F, B, E> {
     pub(crate) fn guarded<W>(
         layer: &'static str,
         shared: &Arc<Shared>,
-        work: impl FnOnce(Trace, Arc<Tether>) -> W,
+        work: impl FnOnce(Arc<Tether>) -> W,
     ) -> Self
     where
         W: Future<Output = Result<Response<Body<B>>, E>> + Send + 'static,
     {
-        let trace = Trace::new(layer);
-        let span = trace.span.clone();
-        let work = Detachable::new(shared, |tether| work(trace, tether).instrument(span));
-        Self { kind: Kind::Guarded { work } }
+        Self { kind: Kind::Guarded { work: Detachable::new(layer, shared, work) } }
     }
 }
 

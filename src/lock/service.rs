@@ -14,7 +14,6 @@ use super::layer::Inner;
 use crate::engine::{Claim, Kind, Subject, Tether, Verdict};
 use crate::guard::{Handler, Run};
 use crate::response::stored::Keep;
-use crate::telemetry::Trace;
 use crate::{Attempt, Body, BoxError, Rejection, RejectionKind, ResponseFuture};
 
 /// The service that [`LockLayer`] makes. Refusals are responses, so its error is that of `S`.
@@ -48,17 +47,16 @@ where
         }
         let layer = Arc::clone(&self.layer.0);
         let mut handler = Handler::take(&mut self.inner);
-        ResponseFuture::guarded("lock", &options.shared, |trace, tether| async move {
-            let settings = &layer.options.settings;
-            let locked =
-                lock(&layer, &trace, &tether, &mut head, &mut || handler.before_waiting()).await;
+        ResponseFuture::guarded("lock", &options.shared, |tether| async move {
+            let (settings, trace) = (&layer.options.settings, &tether.trace);
+            let locked = lock(&layer, &tether, &mut head, &mut || handler.before_waiting()).await;
             match locked {
                 Ok(claim) => {
                     trace.decided("run");
                     let run = Run::new(settings, &head, claim, None, Keep::STATUS_ONLY);
                     run.call(handler, Request::from_parts(head, body)).await
                 }
-                Err(rejection) => Ok(settings.refuse(&trace, rejection, &head)),
+                Err(rejection) => Ok(settings.refuse(trace, rejection, &head)),
             }
         })
     }
@@ -67,14 +65,13 @@ where
 /// Takes the user's lock, and leaves the [`Attempt`] in `head`.
 async fn lock(
     layer: &Inner,
-    trace: &Trace,
     tether: &Tether,
     head: &mut Parts,
     before_waiting: &mut (dyn FnMut() + Send),
 ) -> Result<Claim, Rejection> {
     let (settings, name) = (&layer.options.settings, layer.options.name.as_bytes());
     let id = settings.scope.find(head)?.record_id(&settings.namespace, Kind::Lock, &[name]);
-    trace.identified(id);
+    tether.trace.identified(id);
     let outer = head.extensions.get::<Attempt>().cloned().map(Box::new);
     if outer.as_ref().is_some_and(|outer| outer.holds(id)) {
         let cure = "one LockLayer is inside another of the same name: remove one, or rename it";
@@ -85,7 +82,7 @@ async fn lock(
     let mut claim = layer.engine.claim(&subject, tether, before_waiting).await.map_err(refusal)?;
     let attempt = match subject.outer.take() {
         Some(outer) => outer.holding(&mut claim),
-        None => Attempt::new(Kind::Lock, subject, None, Some(&claim)),
+        None => Attempt::new(Kind::Lock, &subject, None, Some(&claim)),
     };
     head.extensions.insert(attempt);
     Ok(claim)

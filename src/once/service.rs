@@ -1,11 +1,11 @@
 //! A request's way through the layer.
 
-use std::borrow::Cow;
 use std::error::Error;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
+use futures_util::future::Either;
 use http::request::Parts;
 use http::{Request, Response};
 use tower_service::Service;
@@ -13,10 +13,9 @@ use tower_service::Service;
 use super::identify::Submit;
 use super::layer::Inner;
 use super::{OnStoreError, OnceLayer, token};
-use crate::engine::{Tether, Verdict};
+use crate::engine::{Claim, Tether, Unit, Verdict};
 use crate::guard::{Handler, Run, SendBody};
 use crate::response::replay::replay;
-use crate::telemetry::Trace;
 use crate::{Attempt, Body, BoxError, RecordId, Rejection, RejectionKind, ResponseFuture};
 
 /// The service that [`OnceLayer`] makes. Refusals are responses, so its error is that of `S`.
@@ -43,77 +42,82 @@ where
     }
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        let (head, body) = request.into_parts();
-        let layer = &self.layer.0;
-        if layer.options.passes(&head) {
+        let (mut head, body) = request.into_parts();
+        if self.layer.0.options.passes(&head) {
             let request = Request::from_parts(head, Body::untouched(body));
             return ResponseFuture::untouched(self.inner.call(request));
         }
-        let handler = Handler::take(&mut self.inner);
-        ResponseFuture::guarded("once", &layer.shared, |trace, tether| {
-            guard(Arc::clone(layer), trace, tether, handler, head, body)
+        let layer = Arc::clone(&self.layer.0);
+        let mut handler = Handler::take(&mut self.inner);
+        ResponseFuture::guarded("once", &self.layer.0.shared, |tether| async move {
+            let (options, trace) = (&layer.options, &tether.trace);
+            let admission = admit(&layer, &tether, &mut handler, &mut head, body).await;
+            let response = match admission {
+                Ok(Admission::Run(claim, unit, body)) => {
+                    trace.decided("run");
+                    let run = Run::new(&options.settings, &head, claim, unit, options.keep());
+                    Either::Left(run.call(handler, Request::from_parts(head, body)))
+                }
+                Ok(Admission::Unguarded(body)) => {
+                    Either::Right(Box::pin(unguarded(handler, head, body)))
+                }
+                Ok(Admission::Replay(response)) => return Ok(response),
+                Err(rejection) => return Ok(options.settings.refuse(trace, rejection, &head)),
+            };
+            response.await
         })
     }
 }
 
-#[expect(clippy::manual_async_fn, reason = "an async fn would hold its arguments twice")]
-fn guard<S, In, Out>(
-    layer: Arc<Inner>,
-    trace: Trace,
-    tether: Arc<Tether>,
-    mut handler: Handler<S>,
-    mut head: Parts,
-    body: In,
-) -> impl Future<Output = Result<Response<Body<Out>>, S::Error>>
-where
-    S: Service<Request<Body<In>>, Response = Response<Out>> + Clone + Send,
-    In: SendBody,
-    Out: SendBody,
-{
-    async move {
-        let (options, settings) = (&layer.options, &layer.options.settings);
-        let (submit, body) = match options.identify(&head, body).await {
-            Ok(identified) => identified,
-            Err(rejection) => return Ok(settings.refuse(&trace, rejection, &head)),
-        };
-        let Some(Submit { kind, subject, key }) = submit else {
-            trace.decided("pass");
-            return Box::pin(unguarded(handler, head, body)).await;
-        };
-        trace.identified(subject.id);
+enum Admission<In, Out> {
+    Run(Claim, Option<Arc<Unit>>, Body<In>),
+    Unguarded(Body<In>),
+    Replay(Response<Body<Out>>),
+}
 
-        let engine = layer.engine(kind);
-        let claim = match engine.claim(&subject, &tether, &mut || handler.before_waiting()).await {
-            Ok(claim) => Some(claim),
-            // One that has waited knows that it is a duplicate.
-            Err(Verdict::Unavailable(error))
-                if options.on_store_error == OnStoreError::Bypass && !handler.has_waited() =>
-            {
-                tracing::error!(
-                    error = &error as &dyn Error,
-                    "the store failed; running unprotected"
-                );
-                None
-            }
-            Err(verdict) => {
-                let replay =
-                    answer(&layer, subject.id, verdict, &head).inspect(|_| trace.decided("replay"));
-                return Ok(
-                    replay.unwrap_or_else(|rejection| settings.refuse(&trace, rejection, &head))
-                );
-            }
-        };
-        let attempt = Attempt::new(kind, subject, key.map(Cow::into_owned), claim.as_ref());
-        let unit = attempt.unit.clone();
-        head.extensions.insert(attempt);
-        let Some(claim) = claim else {
-            trace.decided("bypass");
-            return Box::pin(unguarded(handler, head, body)).await;
-        };
-        trace.decided("run");
-        let run = Run::new(settings, &head, claim, unit, options.keep());
-        run.call(handler, Request::from_parts(head, body)).await
-    }
+/// Decides what becomes of a request, and leaves the [`Attempt`] of one that runs in `head`.
+async fn admit<S: Clone + Send, In: SendBody, Out>(
+    layer: &Inner,
+    tether: &Tether,
+    handler: &mut Handler<S>,
+    head: &mut Parts,
+    body: In,
+) -> Result<Admission<In, Out>, Rejection> {
+    let (submit, body) = layer.options.identify(head, body).await?;
+    let Some(Submit { kind, subject, key }) = &submit else {
+        tether.trace.decided("pass");
+        return Ok(Admission::Unguarded(body));
+    };
+    tether.trace.identified(subject.id);
+
+    let claim = match layer
+        .engine(*kind)
+        .claim(subject, tether, &mut || handler.before_waiting())
+        .await
+    {
+        Ok(claim) => Some(claim),
+        // One that has waited knows that it is a duplicate.
+        Err(Verdict::Unavailable(error))
+            if layer.options.on_store_error == OnStoreError::Bypass && !handler.has_waited() =>
+        {
+            tracing::error!(error = &error as &dyn Error, "the store failed; running unprotected");
+            tether.trace.decided("bypass");
+            None
+        }
+        Err(verdict) => {
+            let replay = answer(layer, subject.id, verdict, head)?;
+            tether.trace.decided("replay");
+            return Ok(Admission::Replay(replay));
+        }
+    };
+    let attempt = Attempt::new(*kind, subject, key.as_deref(), claim.as_ref());
+    let unit = attempt.unit.clone();
+    drop(submit);
+    head.extensions.insert(attempt);
+    Ok(match claim {
+        Some(claim) => Admission::Run(claim, unit, body),
+        None => Admission::Unguarded(body),
+    })
 }
 
 async fn unguarded<S, In, Out>(

@@ -1,9 +1,10 @@
 //! How a run ended, judged by its response.
 
+use http::header::RETRY_AFTER;
 use http::response::Parts;
 use http::{HeaderMap, StatusCode};
 
-use super::grpc;
+use super::{Rejection, grpc};
 
 /// How a run ended, and so what its duplicates get.
 ///
@@ -41,7 +42,12 @@ pub(crate) struct Judge {
 
 impl Judge {
     pub(crate) fn new(head: &Parts, stated: Option<Outcome>, keeps_refusals: bool) -> Self {
-        let refusal = if keeps_refusals { Ruling::FinalRefusal } else { Ruling::Failed };
+        // Another service's `in-flight` or `busy`, passed on by the handler, is not final.
+        let passes = head.status == StatusCode::CONFLICT
+            && [Rejection::CODE_HEADER, RETRY_AFTER]
+                .iter()
+                .all(|name| head.headers.contains_key(name));
+        let refusal = if keeps_refusals && !passes { Ruling::FinalRefusal } else { Ruling::Failed };
         let by_head = match stated {
             Some(Outcome::Done) => Some(Ruling::TookEffect),
             Some(Outcome::Failed) => Some(Ruling::Failed),

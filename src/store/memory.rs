@@ -1,6 +1,6 @@
 //! The embedded store.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, hash_map};
 use std::fmt;
 use std::future::ready;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -81,7 +81,11 @@ impl MemoryStore {
         let records = &self.0;
         let mut shard = records.shard(write.id).lock();
         let now = records.now();
-        let old = shard.get(&write.id);
+        let place = shard.entry(write.id);
+        let old = match &place {
+            hash_map::Entry::Occupied(old) => Some(old.get()),
+            hash_map::Entry::Vacant(_) => None,
+        };
         let live = old.filter(|slot| slot.expiry > now).map(|slot| &slot.value);
         if live != expected {
             return Ok(live.cloned().map_or(Written::Absent, Written::Found));
@@ -95,7 +99,7 @@ impl MemoryStore {
         let expiry = now.saturating_add(millis(write.ttl));
         let slot = Slot { value: write.value, expiry };
         records.charge(old_cost, slot.cost(), write.is_claim)?;
-        shard.insert(write.id, slot);
+        place.insert_entry(slot);
         drop(shard);
         records.note_expiry(expiry);
         records.sweeper.ensure_running(|| sweep_while_in_use(Arc::downgrade(records)));
@@ -109,7 +113,8 @@ impl Records {
     }
 
     fn now(&self) -> u64 {
-        u64::try_from(self.epoch.elapsed().as_millis()).unwrap_or(u64::MAX)
+        let elapsed = self.epoch.elapsed();
+        elapsed.as_secs().saturating_mul(1000) + u64::from(elapsed.subsec_millis())
     }
 
     fn note_expiry(&self, expiry: u64) {

@@ -10,7 +10,6 @@ use bytes::Bytes;
 use http::Response;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tracing::Instrument;
 
 pub use self::builder::JobsBuilder;
 pub use self::result::{Completed, JobError, JobFailure};
@@ -19,7 +18,6 @@ use crate::engine::{Claim, Detachable, Ending, Interrupted, Kind, Subject, Verdi
 use crate::request::User;
 use crate::response::stored::{Draft, Keep, Stored};
 use crate::store::{Store, StoreError};
-use crate::telemetry::Trace;
 use crate::{Attempt, RecordId, RejectionKind, ResolveError, Scope};
 
 /// Runs a job once for each key, and gives its value to every later delivery.
@@ -63,35 +61,30 @@ impl Jobs {
         T: Serialize + DeserializeOwned + Send + 'static,
         E: Send + 'static,
     {
-        let trace = Trace::new("job");
-        if scope.is_empty() || key.is_empty() {
-            trace.span.in_scope(|| trace.decided(RejectionKind::KeyMissing.code()));
-            return Err(JobError::KeyMissing);
-        }
         let layer = Arc::clone(&self.0.0);
         let namespace = &layer.options.settings.namespace;
         let id = User::of_job(scope).record_id(namespace, Kind::Key, &[key.as_bytes()]);
-        let key = key.to_owned();
-        trace.identified(id);
-        let span = trace.span.clone();
-        Detachable::new(&self.0.0.shared, |tether| {
-            async move {
-                let subject = Subject { id, payload: None, outer: None };
-                match layer.engine(Kind::Key).claim(&subject, &tether, &mut || {}).await {
-                    Ok(claim) => {
-                        trace.decided("run");
-                        let attempt = Attempt::new(Kind::Key, subject, Some(key), Some(&claim));
-                        run(claim, layer.options.keep(), async { job(attempt).await }).await
-                    }
-                    Err(verdict) => {
-                        let result = answer(id, verdict);
-                        trace
-                            .decided(result.as_ref().map_or_else(JobError::decision, |_| "replay"));
-                        result
-                    }
+        let key = (!scope.is_empty() && !key.is_empty()).then(|| key.to_owned());
+        Detachable::new("job", &self.0.0.shared, |tether| async move {
+            let trace = &tether.trace;
+            if key.is_none() {
+                trace.decided(RejectionKind::KeyMissing.code());
+                return Err(JobError::KeyMissing);
+            }
+            trace.identified(id);
+            let subject = Subject { id, payload: None, outer: None };
+            match layer.engine(Kind::Key).claim(&subject, &tether, &mut || {}).await {
+                Ok(claim) => {
+                    trace.decided("run");
+                    let attempt = Attempt::new(Kind::Key, &subject, key.as_deref(), Some(&claim));
+                    run(claim, layer.options.keep(), async { job(attempt).await }).await
+                }
+                Err(verdict) => {
+                    let result = answer(id, verdict);
+                    trace.decided(result.as_ref().map_or_else(JobError::decision, |_| "replay"));
+                    result
                 }
             }
-            .instrument(span)
         })
         .await
     }

@@ -200,3 +200,17 @@ async fn on_reject_answers_in_the_users_words() {
     assert_eq!(keyed().send(&app).await, "409 in-flight");
     assert_eq!(first.await.unwrap().body, "in-doubt for text/html");
 }
+
+#[tokio::test]
+async fn another_services_in_flight_is_not_stored_as_final() {
+    let handler = Handler::default();
+    let counted = handler.clone();
+    let forward = move || async move {
+        counted.count(None);
+        (StatusCode::CONFLICT, [("once-code", "in-flight"), ("retry-after", "1")])
+    };
+    let app = Router::new().fallback(forward).layer(once().build().unwrap());
+    keyed().send(&app).await;
+    keyed().send(&app).await;
+    assert_eq!(handler.runs(), 2);
+}
