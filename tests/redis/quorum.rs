@@ -273,6 +273,55 @@ async fn a_release_stays_behind_its_claim_on_a_slow_server() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn what_waits_for_a_frozen_server_is_bounded() {
+    let (servers, handler) = (servers::<3>().await, Handler::default());
+    // So patient that the connection is never given up, and only the queue's bound is left.
+    let quorum = RedisStore::builder().response_timeout(600 * SECOND);
+    let quorum = quorum.connect_quorum(urls(&servers)).await.unwrap();
+    let app = locked(&handler, LockLayer::builder(quorum, users()).store_timeout(PATIENT));
+    let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
+    let wave = async || {
+        let app = &app;
+        let send = |user: u32| async move { order().user(&user.to_string()).send(app).await };
+        assert!(join_all((0..100).map(send)).await.iter().all(|reply| reply.status == 201));
+    };
+    wave().await;
+    servers[2].freeze();
+    let before = tasks();
+    for _ in 0..30 {
+        wave().await;
+    }
+    assert!(tasks() <= before, "{} tasks, from {before}", tasks());
+
+    servers[2].thaw();
+    let calls = async |server: &Redis| -> usize {
+        server.info("cmdstat_eval").await.split(['=', ',']).nth(1).unwrap().parse().unwrap()
+    };
+    eventually("it catches up", || async { (calls(&servers[2]).await > 4096).then_some(()) }).await;
+    sleep(SECOND / 2).await;
+    assert!(calls(&servers[2]).await < 5000 && calls(&servers[0]).await > 6000);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs redis-server"]
+async fn aborted_requests_leave_no_vote_behind() {
+    let (servers, handler) = (servers::<3>().await, Handler::default());
+    let lock = lock(&urls(&servers)).await.build().unwrap();
+    let app = handler.router().layer(lock.clone());
+    for step in 0..100 {
+        let requests = order().copies(2, std::slice::from_ref(&app));
+        sleep(Duration::from_micros(step * 30)).await;
+        drop(requests);
+    }
+    lock.drain().await;
+    assert!(handler.runs() > 0);
+    for server in &servers {
+        holds_keys(server, 0).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn a_release_that_a_broken_connection_lost_is_made_up_for() {
     let (servers, handler) = (servers::<3>().await, Handler::default());
     let flaky = Proxy::start(servers[2].port()).await;
