@@ -4,7 +4,7 @@ use std::error::Error;
 use std::future::pending;
 use std::iter;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -36,6 +36,8 @@ pub(super) struct Lease {
     pub(super) engine: Arc<Engine>,
     pub(super) id: RecordId,
     pub(super) bid: Bid,
+    /// Its number with the watchdog, or zero until it is watched.
+    pub(super) ticket: AtomicU64,
     /// The lease of a layer around this one.
     outer: Option<Arc<Lease>>,
     held: Mutex<Held>,
@@ -61,6 +63,7 @@ impl Lease {
         Arc::new(Self {
             engine: Arc::clone(engine),
             id: subject.id,
+            ticket: AtomicU64::new(0),
             outer: subject.outer.as_ref().and_then(|attempt| attempt.lease.clone()),
             held: Mutex::new(Held { value, since: bid.started }),
             bid,

@@ -134,7 +134,7 @@ impl Settlement {
                 }
                 return;
             }
-            sleep(pause.mul_f32(rand::random_range(0.5..1.0))).await;
+            sleep(pause).await;
             pause = SLOWEST_RETRY.min(pause * 2);
         }
     }

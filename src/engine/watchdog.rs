@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -11,7 +12,6 @@ use tokio::time::{Instant, timeout_at};
 use tracing::{Instrument, Span};
 
 use super::lease::Lease;
-use super::record::Owner;
 use crate::chore::Chore;
 
 #[derive(Default)]
@@ -28,7 +28,9 @@ struct Clock {
 
 #[derive(Default)]
 struct Schedule {
-    leases: BTreeMap<(Instant, Owner), (Arc<Lease>, Span)>,
+    /// By when they are due, and then in order of arrival.
+    leases: BTreeMap<(Instant, u64), (Arc<Lease>, Span)>,
+    last_ticket: u64,
     /// When the task next wakes by itself.
     alarm: Option<Instant>,
     closed: bool,
@@ -39,7 +41,10 @@ impl Watchdog {
         let due = lease.first_due();
         let watched = (Arc::clone(lease), Span::current());
         let mut schedule = self.clock.schedule.lock();
-        schedule.leases.insert((due, lease.bid.owner), watched);
+        schedule.last_ticket += 1;
+        let ticket = schedule.last_ticket;
+        lease.ticket.store(ticket, Relaxed);
+        schedule.leases.insert((due, ticket), watched);
         if schedule.alarm.is_none_or(|alarm| due < alarm) {
             schedule.alarm = Some(due);
             self.clock.changed.notify_one();
@@ -49,8 +54,8 @@ impl Watchdog {
     }
 
     pub(super) fn forget(&self, lease: &Lease) {
-        let watched =
-            self.clock.schedule.lock().leases.remove(&(lease.first_due(), lease.bid.owner));
+        let key = (lease.first_due(), lease.ticket.load(Relaxed));
+        let watched = self.clock.schedule.lock().leases.remove(&key);
         drop(watched);
     }
 }
@@ -71,7 +76,7 @@ async fn start_keepers(clock: Arc<Clock>) {
             }
             let now = Instant::now();
             let due: Vec<_> =
-                schedule.leases.extract_if(..=(now, [u8::MAX; 16]), |_, _| true).collect();
+                schedule.leases.extract_if(..=(now, u64::MAX), |_, _| true).collect();
             // An alarm outlives the run that set it, or every short run would wake this task.
             let first = schedule.leases.first_key_value().map(|((first, _), _)| *first);
             schedule.alarm = schedule.alarm.filter(|alarm| *alarm > now).or(first);
