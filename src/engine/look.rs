@@ -181,8 +181,9 @@ impl Engine {
         let lease = Lease::new(self, subject, bid, value);
         let error = match failure {
             Some(error) => error,
-            None if self.kind() == Kind::Lock && Instant::now() >= lease.valid_until() => {
-                StoreError::new(StoreErrorKind::Uncertain, "taking the lock used up its lease")
+            // By now the record may have been resolved or taken over, and run by another.
+            None if !lease.bid.submit.transactional && Instant::now() >= lease.valid_until() => {
+                StoreError::new(StoreErrorKind::Uncertain, "making the claim used up its lease")
             }
             None => return Ok(Ok(Claim::new(lease))),
         };

@@ -4,6 +4,7 @@
 
 mod handler;
 mod instance;
+mod late_claim;
 mod schedule;
 mod store;
 mod world;
