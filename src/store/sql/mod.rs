@@ -1,5 +1,6 @@
 //! The SQL stores, written once over a [`Dialect`](dialect::Dialect).
 
+mod acquire;
 mod dialect;
 mod failure;
 #[cfg(feature = "mysql")]

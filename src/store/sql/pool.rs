@@ -11,12 +11,14 @@ use sqlx::pool::PoolConnection;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
+use super::acquire::Acquirer;
 use super::dialect::Dialect;
 use crate::RecordId;
 use crate::store::{StoreError, StoreErrorKind};
 
 pub(super) struct SharedPool<D: Dialect> {
     pool: Pool<D>,
+    acquirer: Acquirer,
     /// Fewer than the pool has connections, so that claims, renewals and locks still get one.
     transactions: Arc<Semaphore>,
     /// A fair queue for an embedded database's write lock, whose own waiters poll and can starve.
@@ -33,6 +35,7 @@ impl<D: Dialect> SharedPool<D> {
         let spare = pool.options().get_max_connections().saturating_sub(1).max(1);
         let transactions = if D::IS_EMBEDDED { 1 } else { spare as usize };
         Self {
+            acquirer: Acquirer::new(pool.options().get_max_connections()),
             pool,
             transactions: Arc::new(Semaphore::new(transactions.min(Semaphore::MAX_PERMITS))),
             writer: D::IS_EMBEDDED.then(|| Arc::new(Semaphore::new(1))),
@@ -50,7 +53,7 @@ impl<D: Dialect> SharedPool<D> {
             borrowed.taint();
             return Ok(borrowed);
         }
-        let connection = self.pool.acquire().await.map_err(|error| {
+        let connection = self.acquirer.acquire(&self.pool).await.map_err(|error| {
             let message = format!("cannot get a connection to {}", D::NAME);
             StoreError::with_source(StoreErrorKind::Refused, message, error)
         })?;
