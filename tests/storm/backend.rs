@@ -1,0 +1,124 @@
+//! The store's servers, what is done to them, and the ledger of effects.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use sqlx::{Connection, MySqlConnection, PgConnection};
+use testbed::{MariaDb, Postgres, Proxy, Sentinel};
+use tokio::time::sleep;
+
+use crate::server::STORE_TIMEOUT;
+
+pub const LEDGER_FILE: &str = "ledger";
+/// With no unique key, so that a second run shows as a second row.
+const CREATE_LEDGER: &str = "CREATE TABLE ledger (submit BIGINT NOT NULL, receipt BIGINT NOT NULL)";
+const READ_LEDGER: &str = "SELECT submit, receipt FROM ledger";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mode {
+    Redis,
+    MariaDb,
+    Postgres,
+}
+
+pub enum Backend {
+    Redis(Sentinel, PathBuf),
+    MariaDb(MariaDb, Proxy),
+    Postgres(Postgres, Proxy),
+}
+
+impl Backend {
+    pub async fn start(mode: Mode, directory: &Path) -> Self {
+        match mode {
+            Mode::Redis => {
+                let ledger = directory.join(LEDGER_FILE);
+                fs::write(&ledger, "").unwrap();
+                Self::Redis(Sentinel::start().await, ledger)
+            }
+            Mode::MariaDb => {
+                let server = MariaDb::start().await;
+                let mut connection = MySqlConnection::connect(&server.url()).await.unwrap();
+                sqlx::query(CREATE_LEDGER).execute(&mut connection).await.unwrap();
+                let proxy = Proxy::start(server.port()).await;
+                Self::MariaDb(server, proxy)
+            }
+            Mode::Postgres => {
+                let server = Postgres::start().await;
+                let mut connection = PgConnection::connect(&server.url()).await.unwrap();
+                sqlx::query(CREATE_LEDGER).execute(&mut connection).await.unwrap();
+                let proxy = Proxy::start(server.port()).await;
+                Self::Postgres(server, proxy)
+            }
+        }
+    }
+
+    pub fn urls(&self) -> Vec<String> {
+        let (url, port, proxy) = match self {
+            Self::Redis(group, _) => return group.urls(),
+            Self::MariaDb(server, proxy) => (server.url(), server.port(), proxy),
+            Self::Postgres(server, proxy) => (server.url(), server.port(), proxy),
+        };
+        vec![url.replace(&format!(":{port}/"), &format!(":{}/", proxy.port()))]
+    }
+
+    /// Cuts the servers off from the store, with calls under way.
+    pub async fn cut_connections(&self) {
+        match self {
+            Self::Redis(group, _) => {
+                group.primary().run(&["CLIENT", "KILL", "TYPE", "normal"]).await;
+            }
+            Self::MariaDb(_, proxy) | Self::Postgres(_, proxy) => {
+                proxy.drop_replies();
+                sleep(Duration::from_millis(50)).await;
+                proxy.cut();
+            }
+        }
+    }
+
+    /// Holds writes back until their senders have given up, and then lets them land.
+    pub async fn stall(&self) {
+        let time = STORE_TIMEOUT + Duration::from_millis(150);
+        match self {
+            Self::Redis(group, _) => {
+                group.primary().freeze();
+                sleep(time).await;
+                group.primary().thaw();
+            }
+            Self::MariaDb(_, proxy) | Self::Postgres(_, proxy) => {
+                proxy.hold();
+                sleep(time).await;
+                proxy.release();
+            }
+        }
+    }
+
+    /// Kills the store's server. Redis has a planned failover in every second `round` instead.
+    pub async fn fail(&mut self, round: u64) {
+        match self {
+            Self::Redis(group, _) if round.is_multiple_of(2) => group.kill_primary().await,
+            Self::Redis(group, _) => group.fail_over().await,
+            Self::MariaDb(server, _) => server.restart().await,
+            Self::Postgres(server, _) => server.restart().await,
+        }
+    }
+
+    /// The submit and the receipt of every effect.
+    pub async fn effects(&self) -> Vec<(i64, i64)> {
+        match self {
+            Self::Redis(_, ledger) => {
+                let number = |text: &str| text.trim().parse().unwrap();
+                let effect = |line: &str| (number(&line[..15]), number(&line[15..]));
+                fs::read_to_string(ledger).unwrap().lines().map(effect).collect()
+            }
+            Self::MariaDb(server, _) => {
+                let mut connection = MySqlConnection::connect(&server.url()).await.unwrap();
+                sqlx::query_as(READ_LEDGER).fetch_all(&mut connection).await.unwrap()
+            }
+            Self::Postgres(server, _) => {
+                let mut connection = PgConnection::connect(&server.url()).await.unwrap();
+                sqlx::query_as(READ_LEDGER).fetch_all(&mut connection).await.unwrap()
+            }
+        }
+    }
+}

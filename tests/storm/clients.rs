@@ -1,0 +1,153 @@
+//! Clients that retry, double-send, and come back to submits that are long done.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use http::Request;
+use http_body_util::BodyExt;
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioExecutor;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::fleet::{Ports, SERVERS};
+
+const CLIENTS: usize = 64;
+/// Shorter than a long pause, so that a retry meets the paused server's claim.
+const PATIENCE: Duration = Duration::from_secs(1);
+const GIVE_UP: Duration = Duration::from_secs(120);
+
+/// The different successes that a submit got. With none, it ended in doubt.
+pub struct Heard {
+    pub submit: i64,
+    pub receipts: Vec<i64>,
+}
+
+enum Answer {
+    Success(i64),
+    InDoubt,
+    TryAgain,
+}
+
+pub struct Clients {
+    pub requests: AtomicU64,
+    pub successes: AtomicU64,
+    pub answers: Mutex<BTreeMap<String, u64>>,
+    http: Client<HttpConnector, String>,
+    ports: Ports,
+    submits: AtomicI64,
+    hang_up: Notify,
+    stopped: AtomicBool,
+}
+
+impl Clients {
+    pub fn new(ports: Ports) -> Self {
+        Self {
+            requests: 0.into(),
+            successes: 0.into(),
+            answers: Mutex::default(),
+            http: Client::builder(TokioExecutor::new()).build_http(),
+            ports,
+            submits: 0.into(),
+            hang_up: Notify::new(),
+            stopped: false.into(),
+        }
+    }
+
+    /// Closes the connection of every request under way.
+    pub fn hang_up(&self) {
+        self.hang_up.notify_waiters();
+    }
+
+    /// Lets each client finish its submit, and start no other.
+    pub fn stop(&self) {
+        self.stopped.store(true, Relaxed);
+    }
+
+    pub async fn run(self: Arc<Self>) -> Vec<Heard> {
+        let clients: JoinSet<_> = (0..CLIENTS).map(|_| Arc::clone(&self).client()).collect();
+        clients.join_all().await.into_iter().flatten().collect()
+    }
+
+    async fn client(self: Arc<Self>) -> Vec<Heard> {
+        let mut history = Vec::new();
+        while !self.stopped.load(Relaxed) {
+            let mut heard = Heard { submit: self.submits.fetch_add(1, Relaxed), receipts: vec![] };
+            self.insist(&mut heard).await;
+            history.push(heard);
+            // A recent record is the one that a failover could lose.
+            if rand::random_ratio(1, 3) {
+                let recent = rand::random_range(history.len().saturating_sub(8)..history.len());
+                self.insist(&mut history[recent]).await;
+            }
+        }
+        history
+    }
+
+    /// Sends a submit until it has a final answer.
+    async fn insist(&self, heard: &mut Heard) {
+        let (began, submit) = (Instant::now(), heard.submit);
+        let mut pause = Duration::from_millis(5);
+        loop {
+            let double = async {
+                if rand::random_ratio(1, 4) { self.send(submit).await } else { Answer::TryAgain }
+            };
+            let answers: [Answer; 2] = tokio::join!(self.send(submit), double).into();
+            for answer in &answers {
+                if let Answer::Success(receipt) = answer
+                    && !heard.receipts.contains(receipt)
+                {
+                    heard.receipts.push(*receipt);
+                }
+            }
+            if answers.iter().any(|answer| !matches!(answer, Answer::TryAgain)) {
+                return;
+            }
+            assert!(began.elapsed() < GIVE_UP, "submit {submit} stays refused: {:?}", self.answers);
+            sleep(pause).await;
+            pause = Duration::from_millis(250).min(pause * 2);
+        }
+    }
+
+    async fn send(&self, submit: i64) -> Answer {
+        let port = self.ports[rand::random_range(0..SERVERS)].load(Relaxed);
+        if port == 0 {
+            return Answer::TryAgain;
+        }
+        self.requests.fetch_add(1, Relaxed);
+        let exchanged = tokio::select! {
+            exchanged = timeout(PATIENCE, self.exchange(port, submit)) => exchanged.ok().flatten(),
+            () = self.hang_up.notified() => None,
+        };
+        let (name, answer) = exchanged.unwrap_or(("none".to_owned(), Answer::TryAgain));
+        *self.answers.lock().entry(name).or_default() += 1;
+        answer
+    }
+
+    async fn exchange(&self, port: u16, submit: i64) -> Option<(String, Answer)> {
+        let request = Request::post(format!("http://127.0.0.1:{port}/"))
+            .header("idempotency-key", submit)
+            .body(submit.to_string());
+        let (head, body) = self.http.request(request.unwrap()).await.ok()?.into_parts();
+        let body = body.collect().await.ok()?.to_bytes();
+        let (name, answer) = match head.headers.get("once-code").map(|code| code.to_str().unwrap())
+        {
+            Some(code @ "in-doubt") => (code, Answer::InDoubt),
+            Some(code @ ("in-flight" | "store-unavailable")) => (code, Answer::TryAgain),
+            Some(code) => panic!("submit {submit} was refused as {code}"),
+            None if head.status.is_success() => {
+                self.successes.fetch_add(1, Relaxed);
+                let is_replay = head.headers.contains_key("idempotent-replayed");
+                let receipt = str::from_utf8(&body).unwrap().parse().unwrap();
+                (if is_replay { "replay" } else { "success" }, Answer::Success(receipt))
+            }
+            None => ("handler failed", Answer::TryAgain),
+        };
+        Some((name.to_owned(), answer))
+    }
+}
