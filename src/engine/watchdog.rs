@@ -75,8 +75,7 @@ async fn start_keepers(clock: Arc<Clock>) {
                 return;
             }
             let now = Instant::now();
-            let due: Vec<_> =
-                schedule.leases.extract_if(..=(now, u64::MAX), |_, _| true).collect();
+            let due: Vec<_> = schedule.leases.extract_if(..=(now, u64::MAX), |_, _| true).collect();
             // An alarm outlives the run that set it, or every short run would wake this task.
             let first = schedule.leases.first_key_value().map(|((first, _), _)| *first);
             schedule.alarm = schedule.alarm.filter(|alarm| *alarm > now).or(first);

@@ -71,13 +71,15 @@ impl Schedule {
     }
 
     async fn key(&self, submit: usize) -> String {
-        while self.world.mode == Mode::Token {
+        if self.world.mode != Mode::Token {
+            return format!("key-{submit}");
+        }
+        loop {
             let (head, ()) = Request::new(()).into_parts();
             if let Ok(token) = self.any_instance().once.issue_token(&head).await {
                 return token.to_string();
             }
         }
-        format!("key-{submit}")
     }
 
     async fn break_processes(&self) {
