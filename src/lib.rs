@@ -1,4 +1,33 @@
-//! Tower middleware that stops duplicate submits.
+//! Tower middleware that stops duplicate submits: the handler runs once, and every repeat gets its
+//! response.
+//!
+//! ```
+//! use axum::{Router, routing::post};
+//! use tower_once::{OnceLayer, Scope, store::MemoryStore};
+//!
+//! let store = MemoryStore::new();
+//! let once = OnceLayer::builder(store, Scope::header("x-user")).build()?;
+//! let app: Router = Router::new().route("/orders", post(async || "ordered")).layer(once);
+//! # Ok::<(), tower_once::ConfigError>(())
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | Run a request once, by its key, content or form token | [`OnceLayer`], set up by [`OnceBuilder`] |
+//! | Let one request of a user in at a time | [`LockLayer`] |
+//! | Run a queue's message once | [`Jobs`] |
+//! | Say whose request it is | [`Scope`] |
+//! | Say how a run ended | [`Outcome`] |
+//! | Keep the records | [`store`] |
+//! | Send keys and retry safely | [`client`] |
+//!
+//! A submit that may have taken effect never runs again, for as long as the store keeps its record.
+//! One that failed without effect can be retried. When nobody can tell which, the client gets
+//! [`in-doubt`](RejectionKind::InDoubt), and an operator can [`resolve`](OnceLayer::resolve) it.
+//!
+//! The features `axum` and `redis` are on by default. The others are `redis-tls`, `redis-sentinel`,
+//! `redis-cluster`, `mysql`, `postgres`, `sqlite`, `metrics` and `testing`. The manual is the
+//! package's `README.md` and `docs` folder.
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod body;
@@ -34,3 +63,6 @@ pub use store::id::{ParseRecordIdError, RecordId};
 
 /// An error of any type, as Tower passes them.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+#[cfg(doctest)]
+mod manual;
