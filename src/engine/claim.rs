@@ -11,7 +11,7 @@ use pin_project_lite::pin_project;
 
 use super::lease::{Lease, Signal};
 use super::settle::Settlement;
-use super::{Ending, Engine, Unit};
+use super::{Ending, Engine, Kind, Unit};
 
 /// A record that was won. It is renewed until settled, and ends as `Unknown` if dropped.
 pub(crate) struct Claim {
@@ -37,6 +37,14 @@ impl Claim {
 
     pub(crate) fn record_id(&self) -> crate::RecordId {
         self.lease.id
+    }
+
+    /// The record that an unknown ending leaves in doubt. For a lock inside a submit that is the
+    /// submit's, and there is none if a transaction rolls back.
+    pub(crate) fn record_in_doubt(&self) -> Option<crate::RecordId> {
+        let submit = self.lease.with_outer().find(|lease| lease.engine.kind() != Kind::Lock);
+        let lease = submit.unwrap_or(&self.lease);
+        (!lease.bid.submit.transactional).then_some(lease.id)
     }
 
     pub(crate) fn engine(&self) -> &Arc<Engine> {

@@ -38,13 +38,10 @@ pub(crate) enum Verdict {
     CoolingDown {
         until: Instant,
     },
+    /// The store failed, and nothing is known of the record.
     Unavailable(StoreError),
-}
-
-impl From<StoreError> for Verdict {
-    fn from(error: StoreError) -> Self {
-        Self::Unavailable(error)
-    }
+    /// As `Unavailable`, but this may well be a duplicate, so it must not bypass the store.
+    Withheld(StoreError),
 }
 
 enum Step {
@@ -64,25 +61,38 @@ impl Engine {
     ) -> Result<Claim, Verdict> {
         let is_token = self.kind() == Kind::Token;
         let mut step = if is_token || expect_taken { Step::Read } else { Step::Take(None) };
+        let mut seen_taken = expect_taken;
         for _ in 0..MAX_STEPS {
+            let failed = move |error| {
+                if seen_taken { Verdict::Withheld(error) } else { Verdict::Unavailable(error) }
+            };
             step = match step {
-                Step::Read => match self.read(subject.id).await? {
+                Step::Read => match self.read(subject.id).await.map_err(failed)? {
                     Some(entry) => self.judge(subject, entry.value, Some(entry.ttl))?,
                     None if is_token => return Err(Verdict::NotIssued),
                     None => Step::Take(None),
                 },
+                Step::Take(_)
+                    if self.shared.background.tasks() >= self.terms.limits.max_detached =>
+                {
+                    let message = "the background work has reached `max_detached`";
+                    return Err(Verdict::Withheld(StoreError::new(
+                        StoreErrorKind::Refused,
+                        message,
+                    )));
+                }
                 Step::Take(ref prior) => {
                     tether.set_claiming(true);
                     let taken = self.take(subject, prior.as_deref()).await;
                     tether.set_claiming(matches!(taken, Ok(Ok(_))));
-                    match taken? {
+                    match taken.map_err(failed)? {
                         Ok(claim) => return Ok(claim),
                         Err(Some(found)) => self.judge(subject, found, None)?,
                         Err(None) => Step::Read,
                     }
                 }
                 Step::Probe(value, submit) => {
-                    if self.in_transaction(subject.id).await? {
+                    if self.in_transaction(subject.id).await.map_err(failed)? {
                         subject.check(submit.payload)?;
                         return Err(Verdict::Running);
                     } else if submit.doubtful {
@@ -92,6 +102,7 @@ impl Engine {
                     }
                 }
             };
+            seen_taken = true;
         }
         Err(Verdict::Running)
     }
@@ -154,10 +165,6 @@ impl Engine {
         subject: &Subject,
         prior: Option<&Prior>,
     ) -> Result<Result<Claim, Option<Bytes>>, StoreError> {
-        if self.shared.background.tasks() >= self.terms.limits.max_detached {
-            let message = "the background work has reached `max_detached`";
-            return Err(StoreError::new(StoreErrorKind::Refused, message));
-        }
         let bid = Bid::new(self, subject, prior);
         let value = bid.pending_value(0);
         let sent = {

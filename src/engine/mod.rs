@@ -23,6 +23,7 @@ use std::sync::Arc;
 use std::task::{Poll, ready};
 
 use bytes::Bytes;
+use tokio::sync::Semaphore;
 
 pub use self::attempt::Attempt;
 use self::background::Background;
@@ -44,12 +45,15 @@ use crate::store::transaction::Transactor;
 use crate::store::{Entry, Store, StoreError, StoreErrorKind, StoreFuture, Write, Written};
 use crate::telemetry::{self, StoreTimer};
 
+const WITHDRAWALS_AT_ONCE: usize = 16;
+
 /// A store and the work in progress on it, shared by a layer and those built from it.
 pub(crate) struct Shared {
     store: Arc<dyn Store>,
     background: Arc<Background>,
     rooms: Rooms,
     watchdog: Watchdog,
+    withdrawals: Semaphore,
 }
 
 impl Shared {
@@ -60,6 +64,7 @@ impl Shared {
             background: Arc::default(),
             rooms: Rooms::default(),
             watchdog: Watchdog::default(),
+            withdrawals: Semaphore::new(WITHDRAWALS_AT_ONCE),
         })
     }
 }

@@ -67,7 +67,10 @@ impl Engine {
         let (state, submit) = match record.map(|(record, _)| record.state) {
             None if absent => (RecordState::Absent, None),
             Some(State::Free { .. }) => (RecordState::Free, None),
-            Some(State::Done { .. }) if readable(&answer) => (RecordState::Done, None),
+            // A lock's cooldown can have no answer.
+            Some(State::Done { .. }) if answer.is_empty() || readable(&answer) => {
+                (RecordState::Done, None)
+            }
             None | Some(State::Done { .. }) => (RecordState::InDoubt, None),
             Some(State::InDoubt { submit }) => (RecordState::InDoubt, Some(submit)),
             Some(State::Pending { submit, .. }) => {

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::time::{Instant, sleep};
+use futures_util::FutureExt;
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Kind;
 use super::lease::{Lease, Signal};
@@ -43,10 +44,29 @@ pub(super) struct Settlement {
     brief: usize,
     /// The write is worth making even if the store has lost the claim, or has yet to see it.
     insert_if_absent: bool,
-    /// What a withdrawn claim was to replace, and still may.
-    replaced: Option<Bytes>,
+    purpose: Purpose,
+}
+
+#[derive(Clone, PartialEq)]
+enum Purpose {
+    /// Records an effect that no rollback can undo, whatever was thought of the run meanwhile.
+    Effect,
     /// The run's doubt is in the log already.
-    reported: bool,
+    Doubt,
+    /// With what the claim was to replace, and still may.
+    Withdrawal(Option<Bytes>),
+    Other,
+}
+
+/// What a settlement found in the end.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Settled {
+    /// The record holds it.
+    AsAsked,
+    /// The record holds this owner's done value, whose reply was lost.
+    DoneEarlier,
+    /// The record is another's, or gone.
+    Displaced,
 }
 
 impl Lease {
@@ -82,8 +102,11 @@ impl Lease {
             brief: value.len().saturating_sub(dispensable),
             insert_if_absent: state != free && !ttl.is_zero(),
             write: Write::new(self.id, value, ttl),
-            replaced: None,
-            reported: matches!(ending, Ending::Unknown),
+            purpose: match ending {
+                Ending::Done(_) if kind != Kind::Lock && !submit.transactional => Purpose::Effect,
+                Ending::Unknown => Purpose::Doubt,
+                _ => Purpose::Other,
+            },
         }
     }
 
@@ -100,7 +123,7 @@ impl Lease {
         self.raise(Signal::Ended);
         let mut settlement = self.settlement(&Ending::Failed);
         settlement.insert_if_absent = replaced.is_none() && !settlement.write.ttl.is_zero();
-        settlement.replaced = replaced;
+        settlement.purpose = Purpose::Withdrawal(replaced);
         settlement.in_background();
     }
 }
@@ -109,8 +132,8 @@ impl Settlement {
     /// Tries once, and goes on in the background if the store fails.
     pub(super) async fn write_or_retry(&mut self) {
         match self.try_write().await {
-            Ok(true) => {}
-            Ok(false) => self.lease.lose(),
+            Ok(Settled::Displaced) => self.lease.lose(),
+            Ok(_) => {}
             Err(error) => {
                 tracing::warn!(record_id = %self.lease.id, error = &error as &dyn Error, "settling failed; retrying");
                 self.clone().in_background();
@@ -120,63 +143,100 @@ impl Settlement {
 
     pub(super) fn in_background(self) {
         let engine = Arc::clone(&self.lease.engine);
-        engine.spawn(self.retry());
+        engine.spawn(self.retry().map(drop));
     }
 
-    async fn retry(mut self) {
+    /// `None` if it gave up.
+    pub(super) async fn retry(mut self) -> Option<Settled> {
         let give_up = Instant::now() + RETRY_FOR;
         let mut pause = FIRST_RETRY;
-        while let Err(error) = self.try_write().await {
-            if Instant::now() >= give_up {
-                tracing::error!(record_id = %self.lease.id, error = &error as &dyn Error, "gave up settling the record");
-                if !self.reported {
-                    self.lease.report_doubt();
+        let shared = Arc::clone(&self.lease.engine.shared);
+        let error = loop {
+            // Withdrawals come in crowds from a store that is too slow, and must not keep it so.
+            let turn = match self.purpose {
+                Purpose::Withdrawal(_) => {
+                    timeout_at(give_up, shared.withdrawals.acquire()).await.ok()
                 }
-                return;
+                _ => None,
+            };
+            match self.try_write().await {
+                Ok(settled) => return Some(settled),
+                Err(_) if Instant::now() < give_up => drop(turn),
+                // It may be the size of the answer that the store cannot take in time.
+                Err(_) if self.drop_answer() => {}
+                Err(error) => break error,
             }
             sleep(pause).await;
             pause = SLOWEST_RETRY.min(pause * 2);
+        };
+        tracing::error!(record_id = %self.lease.id, error = &error as &dyn Error, "gave up settling the record");
+        if self.purpose != Purpose::Doubt {
+            self.lease.report_doubt();
         }
+        None
     }
 
-    /// Returns whether the record now holds this settlement.
-    pub(super) async fn try_write(&mut self) -> Result<bool, StoreError> {
-        let lease = &*self.lease;
-        let engine = &lease.engine;
-        let mut expected = Some(lease.value());
+    pub(super) async fn try_write(&mut self) -> Result<Settled, StoreError> {
+        let mut expected = Some(self.lease.value());
         for _ in 0..MAX_STEPS {
-            let store = &engine.shared.store;
+            let engine = &self.lease.engine;
             let sent = match expected.clone() {
-                Some(expected) => engine.call("swap", store.swap(expected, self.write.clone())),
-                None => engine.call("insert", store.insert(self.write.clone())),
+                Some(expected) => {
+                    engine.call("swap", engine.shared.store.swap(expected, self.write.clone()))
+                }
+                None => engine.call("insert", engine.shared.store.insert(self.write.clone())),
             };
-            let landed = match sent.await {
-                Ok(Written::Applied) => true,
+            let settled = match sent.await {
+                Ok(Written::Applied) => Settled::AsAsked,
                 Ok(Written::Absent) if self.insert_if_absent => {
                     expected = None;
                     continue;
                 }
-                Ok(Written::Absent) => self.write.ttl.is_zero(),
-                Ok(Written::Found(found)) => {
-                    if lease.adopt(&found) || self.replaced.as_ref() == Some(&found) {
-                        expected = Some(found);
-                        continue;
-                    }
-                    lease.bid.own_state(&found).is_some()
+                Ok(Written::Absent) if self.write.ttl.is_zero() => Settled::AsAsked,
+                Ok(Written::Absent) => Settled::Displaced,
+                Ok(Written::Found(found)) if self.may_replace(&found) => {
+                    expected = Some(found);
+                    continue;
                 }
-                Err(error)
-                    if error.kind() == StoreErrorKind::Full
-                        && self.brief < self.write.value.len() =>
-                {
-                    tracing::warn!(record_id = %lease.id, "the store has no room for the response");
-                    self.write.value = Bytes::copy_from_slice(&self.write.value[..self.brief]);
+                Ok(Written::Found(found)) => match self.lease.bid.own_state(&found) {
+                    Some(State::Done { .. }) => Settled::DoneEarlier,
+                    Some(_) => Settled::AsAsked,
+                    None => Settled::Displaced,
+                },
+                Err(error) if error.kind() == StoreErrorKind::Full && self.drop_answer() => {
                     continue;
                 }
                 Err(error) => return Err(error),
             };
-            engine.shared.rooms.wake((lease.id, lease.bid.submit.payload));
-            return Ok(landed);
+            let lease = &self.lease;
+            if settled == Settled::Displaced && self.purpose == Purpose::Effect {
+                tracing::error!(record_id = %lease.id, "the run is done, but its record is another's by now");
+            }
+            lease.engine.shared.rooms.wake((lease.id, lease.bid.submit.payload));
+            return Ok(settled);
         }
         Err(StoreError::new(StoreErrorKind::Uncertain, "the record kept changing"))
+    }
+
+    fn may_replace(&self, found: &Bytes) -> bool {
+        self.lease.adopt(found)
+            || match &self.purpose {
+                Purpose::Withdrawal(replaced) => replaced.as_ref() == Some(found),
+                // An operator freed the record too early, and no retry has come yet.
+                Purpose::Effect => Record::decode(found).is_some_and(|(record, _)| {
+                    record.state == State::Free { series: self.lease.bid.submit.series }
+                }),
+                Purpose::Doubt | Purpose::Other => false,
+            }
+    }
+
+    /// Falls back on the brief answer. Returns whether that is any shorter.
+    fn drop_answer(&mut self) -> bool {
+        let is_shorter = self.brief < self.write.value.len();
+        if is_shorter {
+            tracing::warn!(record_id = %self.lease.id, "the store has no room for the response");
+            self.write.value = Bytes::copy_from_slice(&self.write.value[..self.brief]);
+        }
+        is_shorter
     }
 }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
+use super::settle::Settled;
 use super::{Answer, Claim, Ending};
 use crate::store::transaction::Transaction;
 use crate::store::{StoreError, StoreErrorKind};
@@ -61,7 +62,11 @@ impl Unit {
     }
 
     /// Commits the handler's writes with the done record. After an error a retry is safe.
-    pub(crate) async fn commit(&self, mut claim: Claim, answer: Answer) -> Result<(), StoreError> {
+    pub(crate) async fn commit(
+        self: &Arc<Self>,
+        mut claim: Claim,
+        answer: Answer,
+    ) -> Result<(), StoreError> {
         let lease = Arc::clone(&claim.lease);
         let refused = |message| StoreError::new(StoreErrorKind::Refused, message);
         let mut done = claim.conclude(&Ending::Done(answer));
@@ -70,21 +75,41 @@ impl Unit {
                 lease.engine.call("commit", transaction.commit(done.write.clone())).await
             }
             Stage::NotBegun => match done.try_write().await {
-                Ok(false) => Err(refused("another run took the record over")),
+                Ok(Settled::Displaced) => Err(refused("another run took the record over")),
                 written => written.map(drop),
             },
             Stage::Denied => Err(refused("the handler went on without its transaction")),
             Stage::Ended => Err(refused("the handler still holds the transaction's connection")),
         };
-        if result.is_err() {
-            // A swap from the claimed value, so it changes nothing if the commit landed after all.
-            lease.settlement(&Ending::Failed).write_or_retry().await;
+        let Err(error) = result else {
+            self.release_locks(true).await;
+            lease.engine.shared.rooms.wake((lease.id, lease.bid.submit.payload));
+            return Ok(());
+        };
+
+        // A swap from the claimed value. It gets an answer only once the transaction has ended,
+        // and so tells whether the commit landed after all.
+        let mut undo = lease.settlement(&Ending::Failed);
+        let is_uncertain = error.kind() == StoreErrorKind::Uncertain;
+        let may_have_committed = move |settled| is_uncertain && settled != Some(Settled::AsAsked);
+        match undo.try_write().await {
+            Ok(settled) => {
+                self.release_locks(may_have_committed(Some(settled))).await;
+                if settled == Settled::DoneEarlier { Ok(()) } else { Err(error) }
+            }
+            Err(_) if is_uncertain => {
+                let unit = Arc::clone(self);
+                lease.engine.spawn(async move {
+                    unit.release_locks(may_have_committed(undo.retry().await)).await;
+                });
+                Err(error)
+            }
+            Err(_) => {
+                undo.in_background();
+                self.release_locks(false).await;
+                Err(error)
+            }
         }
-        let may_have_committed =
-            result.as_ref().err().is_none_or(|error| error.kind() == StoreErrorKind::Uncertain);
-        self.release_locks(may_have_committed).await;
-        lease.engine.shared.rooms.wake((lease.id, lease.bid.submit.payload));
-        result
     }
 
     /// Undoes the handler's writes, and settles the record by itself.

@@ -127,7 +127,11 @@ impl Engine {
         if room.verdicts.load(Ordering::Acquire) > verdicts_on_arrival
             && let Some(verdict) = &*turn
         {
-            return Err(verdict.clone());
+            return Err(match verdict.clone() {
+                // The one ahead has the same record, and may be running without it.
+                Verdict::Unavailable(error) => Verdict::Withheld(error),
+                verdict => verdict,
+            });
         }
 
         let mut pause = FIRST_POLL;

@@ -67,7 +67,7 @@ async fn stream<B: SendBody>(
 /// Buffers the response, and lets the client hear of success only after the commit.
 pub(super) async fn commit<B: SendBody>(
     claim: Claim,
-    unit: &Unit,
+    unit: &Arc<Unit>,
     head: Parts,
     mut capture: Capture<B>,
 ) -> Result<Response<Body<B>>, Rejection> {

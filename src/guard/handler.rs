@@ -25,7 +25,7 @@ impl<S: Clone> Handler<S> {
 }
 
 impl<S> Handler<S> {
-    pub(crate) fn has_waited(&self) -> bool {
+    pub(super) fn has_waited(&self) -> bool {
         self.has_waited
     }
 

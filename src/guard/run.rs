@@ -132,8 +132,7 @@ impl<'a> Run<'a> {
     }
 
     async fn fail<B, E>(self, failure: Failure<E>, ending: Ending) -> Result<Response<Body<B>>, E> {
-        let id = self.claim.record_id();
-        let in_doubt = matches!(ending, Ending::Unknown) && self.unit.is_none();
+        let in_doubt = self.claim.record_in_doubt().filter(|_| matches!(ending, Ending::Unknown));
         match self.unit {
             None => self.claim.settle(ending).await,
             Some(unit) => unit.roll_back(self.claim, ending).await,
@@ -141,10 +140,10 @@ impl<'a> Run<'a> {
         let rejection = match failure {
             Failure::Error(error) => return Err(error),
             Failure::Interrupted(Interrupted::Panic(panic)) => resume_unwind(panic),
-            Failure::Interrupted(Interrupted::Overrun) if in_doubt => Rejection::in_doubt(id),
-            Failure::Interrupted(Interrupted::Overrun) => {
-                Rejection::unavailable(io::Error::other("`max_run` passed with no effect"))
-            }
+            Failure::Interrupted(Interrupted::Overrun) => match in_doubt {
+                Some(id) => Rejection::in_doubt(id),
+                None => Rejection::unavailable(io::Error::other("`max_run` passed with no effect")),
+            },
         };
         Ok(self.refuser.refuse(rejection))
     }

@@ -93,7 +93,7 @@ fn refusal(verdict: Verdict) -> Rejection {
         Verdict::CoolingDown { until } => {
             Rejection::cooling_down(until.saturating_duration_since(Instant::now()))
         }
-        Verdict::Unavailable(error) => Rejection::unavailable(error),
+        Verdict::Unavailable(error) | Verdict::Withheld(error) => Rejection::unavailable(error),
         _ => Rejection::new(RejectionKind::Busy, "Another request of yours is being processed."),
     }
 }

@@ -43,6 +43,9 @@ impl OnceLayer {
     }
 
     /// Starts from this layer's settings and store, for another route. The two share `drain`.
+    ///
+    /// The transactional mode carries over too, and in it a crash frees the key. Call
+    /// `non_transactional` for a route whose effect is outside the database.
     pub fn to_builder(&self) -> OnceBuilder {
         OnceBuilder::new(Arc::new(()), Arc::clone(&self.0.shared), self.0.options.clone())
     }

@@ -53,7 +53,8 @@ pub enum OnStoreError {
     #[default]
     Refuse,
     /// The handler runs unprotected, and that is logged. **Duplicates run too**, and tokens go
-    /// unchecked.
+    /// unchecked. A request is still refused if its record was seen before the store failed, or at
+    /// `max_detached`.
     Bypass,
 }
 

@@ -96,9 +96,8 @@ async fn admit<S: Clone + Send, In: SendBody, Out>(
         .await
     {
         Ok(claim) => Some(claim),
-        // One that has waited knows that it is a duplicate.
         Err(Verdict::Unavailable(error))
-            if layer.options.on_store_error == OnStoreError::Bypass && !handler.has_waited() =>
+            if layer.options.on_store_error == OnStoreError::Bypass =>
         {
             tracing::error!(error = &error as &dyn Error, "the store failed; running unprotected");
             tether.trace.decided("bypass");
@@ -150,6 +149,6 @@ fn answer<B>(
         ),
         Verdict::InDoubt => Rejection::in_doubt(id),
         Verdict::NotIssued => token::invalid(),
-        Verdict::Unavailable(error) => Rejection::unavailable(error),
+        Verdict::Unavailable(error) | Verdict::Withheld(error) => Rejection::unavailable(error),
     })
 }

@@ -36,6 +36,15 @@ transactional!("mysql", MySqlStore);
 transactional!("postgres", PostgresStore);
 transactional!("sqlite", SqliteStore);
 
+impl<S> OnceBuilder<S> {
+    /// Undoes `transactional`, which [`to_builder`](crate::OnceLayer::to_builder) carries over. Use
+    /// it for a route whose effect is outside the database. Needs a SQL store's feature.
+    pub fn non_transactional(mut self) -> Self {
+        self.options.transactor = None;
+        self
+    }
+}
+
 /// The transaction of a transactional run. With axum it is an extractor.
 ///
 /// The layer commits it or rolls it back. The handler must do neither.

@@ -20,12 +20,20 @@ pub(super) const INTERNAL: u8 = 13;
 pub(super) const UNAVAILABLE: u8 = 14;
 pub(super) const UNAUTHENTICATED: u8 = 16;
 
-/// gRPC-Web does not count: its status travels inside the body.
+/// gRPC-Web counts too.
 pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
-    const MEDIA_TYPE: &[u8] = b"application/grpc";
+    has_type(headers, b"application/grpc")
+}
+
+/// Its trailers travel inside the body.
+pub(super) fn is_web(headers: &HeaderMap) -> bool {
+    has_type(headers, b"application/grpc-web")
+}
+
+fn has_type(headers: &HeaderMap, family: &[u8]) -> bool {
     let value = headers.get(CONTENT_TYPE).map(|value| value.as_bytes()).unwrap_or_default();
-    value.split_at_checked(MEDIA_TYPE.len()).is_some_and(|(start, rest)| {
-        start.eq_ignore_ascii_case(MEDIA_TYPE) && matches!(rest, [] | [b'+' | b';' | b' ', ..])
+    value.split_at_checked(family.len()).is_some_and(|(start, rest)| {
+        start.eq_ignore_ascii_case(family) && matches!(rest, [] | [b'+' | b'-' | b';' | b' ', ..])
     })
 }
 

@@ -53,7 +53,10 @@ impl Judge {
             Some(Outcome::Failed) => Some(Ruling::Failed),
             Some(Outcome::Unknown) => Some(Ruling::Unknown),
             None if head.status == StatusCode::OK && grpc::is_grpc(&head.headers) => {
-                grpc::status(&head.headers).map(|code| by_grpc_status(code, refusal))
+                let assumed = || grpc::is_web(&head.headers).then_some(grpc::OK);
+                grpc::status(&head.headers)
+                    .or_else(assumed)
+                    .map(|code| by_grpc_status(code, refusal))
             }
             None => Some(by_http_status(head.status, refusal)),
         };

@@ -89,7 +89,7 @@ impl fmt::Debug for Write {
 }
 
 /// How an insert or a swap ended.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Written {
     /// The value was written.
@@ -100,8 +100,25 @@ pub enum Written {
     Absent,
 }
 
+// Values hold responses, so only their lengths are shown.
+impl fmt::Debug for Written {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Applied => f.write_str("Applied"),
+            Self::Found(value) => write!(f, "Found({} bytes)", value.len()),
+            Self::Absent => f.write_str("Absent"),
+        }
+    }
+}
+
+impl fmt::Debug for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Entry({} bytes, {:?} left)", self.value.len(), self.ttl)
+    }
+}
+
 /// A live record.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Entry {
     /// Its value.

@@ -22,6 +22,7 @@ scenarios!(
     a_success_is_committed_once_and_replayed,
     a_handler_that_never_asks_for_the_transaction_is_replayed,
     a_500_leaves_no_row_and_a_free_key,
+    a_500_on_a_route_that_left_the_mode_is_in_doubt,
     a_400_leaves_no_row_and_a_free_key,
     a_panic_leaves_no_row_and_a_free_key,
     a_panic_with_the_connection_in_hand_leaves_no_row_and_a_free_key,
@@ -91,6 +92,15 @@ async fn a_handler_that_never_asks_for_the_transaction_is_replayed() {
 async fn a_500_leaves_no_row_and_a_free_key() {
     let ending = |_| async { StatusCode::INTERNAL_SERVER_ERROR.into_response() };
     assert_eq!(first_run_leaves_nothing(&Ledger::new(2).await, ending).await, 500);
+}
+
+async fn a_500_on_a_route_that_left_the_mode_is_in_doubt() {
+    let ledger = Ledger::new(1).await;
+    let layer = once(&ledger.store).build().unwrap().to_builder().non_transactional();
+    let app = Router::new().fallback(|| async { StatusCode::INTERNAL_SERVER_ERROR });
+    let app = app.layer(layer.build().unwrap());
+    assert_eq!(submit(&app, "a").await.status, 500);
+    submit(&app, "a").await.assert_refused("in-doubt");
 }
 
 async fn a_400_leaves_no_row_and_a_free_key() {

@@ -9,7 +9,8 @@ use sqlx::pool::PoolOptions;
 use sqlx::{Executor, Pool};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
-use tower_once::store::{Store, conformance};
+use tower_once::store::{MemoryStore, Store, conformance};
+use tower_once::{LockLayer, Scope};
 
 use super::crashes::start_victim;
 use super::database::Database;
@@ -29,6 +30,7 @@ scenarios!(
     strict_snapshots_and_another_time_zone_change_nothing,
     a_commit_that_never_arrives_is_not_a_success,
     a_lost_commit_reply_is_replayed_to_the_retry,
+    a_lock_is_held_while_a_commit_can_still_land,
     a_commit_that_lands_after_a_kill_is_replayed,
     a_commit_that_dies_with_its_process_is_booked_by_the_retry,
     a_begin_that_lands_after_it_was_cancelled_leaks_nothing,
@@ -157,11 +159,36 @@ async fn interrupt_the_commit(lands: bool) {
         drop(commit)
     }
 
-    first.await.unwrap().assert_refused("store-unavailable");
+    let first = first.await.unwrap();
+    // The record tells the layer what became of the commit.
+    if lands {
+        first.assert_booked("a")
+    } else {
+        first.assert_refused("store-unavailable")
+    }
     assert_eq!(ledger.bookings().await, i64::from(lands));
     let reply = retry(&app, "a").await;
     reply.assert_booked("a");
     assert_eq!((reply.is_replay, ledger.bookings().await), (lands, 1));
+}
+
+async fn a_lock_is_held_while_a_commit_can_still_land() {
+    let ledger = Ledger::new(1).await;
+    let tap = Tap::before(&ledger.database.url).await;
+    let store = SqlStore::new(Pool::connect(&tap.url).await.unwrap());
+    let layer = once(&store).store_timeout(Duration::from_secs(3)).build().unwrap();
+    let lock = LockLayer::builder(MemoryStore::new(), Scope::header("x-user")).build().unwrap();
+    let other = Router::new().fallback(|| async {}).layer(lock.clone());
+    let commit = tap.catch("COMMIT");
+    let first = tokio::spawn(submit(&routes(just_book).layer(lock).layer(layer.clone()), "a"));
+    let commit = commit.await;
+    first.await.unwrap().assert_refused("store-unavailable");
+    submit(&other, "b").await.assert_refused("busy");
+
+    commit.lose_the_reply().await;
+    layer.drain().await;
+    assert_eq!(submit(&other, "b").await.status, 200);
+    assert_eq!(ledger.bookings().await, 1);
 }
 
 async fn a_commit_that_lands_after_a_kill_is_replayed() {

@@ -177,7 +177,9 @@ fn answer<T: DeserializeOwned, E>(
             Ok(Completed { value, replayed: true })
         }
         Verdict::Running => Err(JobError::InFlight),
-        Verdict::Unavailable(error) => Err(JobError::StoreUnavailable(error)),
+        Verdict::Unavailable(error) | Verdict::Withheld(error) => {
+            Err(JobError::StoreUnavailable(error))
+        }
         _ => Err(in_doubt),
     }
 }

@@ -88,7 +88,9 @@ async fn the_outer_max_run_drops_the_handler_and_frees_the_lock() {
     let (handler, lock) = (Handler::default(), lock().build().unwrap());
     let app = handler.router().layer(lock.clone()).layer(once().max_run(SECOND).build().unwrap());
     let start = Instant::now();
-    assert_eq!(keyed().doing("hang").send(&app).await, "500 in-doubt");
+    let refusal = keyed().doing("hang").send(&app).await;
+    assert_eq!(refusal, "500 in-doubt");
+    assert_eq!(refusal.record_id(), handler.attempt(1).record_id());
     lock.drain().await;
     assert_eq!(order().send(&app).await, "201 run 2");
     assert_eq!(start.elapsed(), SECOND);
@@ -136,4 +138,13 @@ async fn on_reject_and_skip_work_on_the_lock() {
         assert!(!page.headers.contains_key("idempotent-replayed"), "the refusal spent the key");
     }
     assert_eq!(order().to("POST", "/quote").send(&app).await, "201 run 2");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cooldown_is_no_record_in_doubt() {
+    let (stores, handler) = (Stores::memory(), Handler::default());
+    let lock = stores.lock(0).max_run(SECOND).cooldown(30 * SECOND).build().unwrap();
+    let id = order().doing("hang").send(&handler.router().layer(lock)).await.record_id();
+    let record = stores.once(0).build().unwrap().inspect(&id).await.unwrap();
+    assert_eq!(record.state, tower_once::RecordState::Done);
 }

@@ -214,3 +214,21 @@ async fn another_services_in_flight_is_not_stored_as_final() {
     keyed().send(&app).await;
     assert_eq!(handler.runs(), 2);
 }
+
+#[tokio::test]
+async fn a_grpc_web_error_is_judged_by_its_status_and_a_keyless_call_passes() {
+    let handler = Handler::default();
+    let counted = handler.clone();
+    let call = move || async move {
+        let status = if counted.count(None) == 1 { "grpc-status" } else { "x-none" };
+        [("content-type", "application/grpc-web+proto"), (status, "14")]
+    };
+    let app = Router::new().fallback(call).layer(once().build().unwrap());
+    let web = order().body("application/grpc-web+proto", "call");
+    for (submit, runs) in [(web.clone().key("k"), [1, 2, 2]), (web, [3, 4, 5])] {
+        for runs in runs {
+            submit.send(&app).await;
+            assert_eq!(handler.runs(), runs);
+        }
+    }
+}

@@ -4,7 +4,7 @@ use axum::Router;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep};
 use tower_once::store::MemoryStore;
-use tower_once::{OnStoreError, OnceBuilder, OnceLayer};
+use tower_once::{OnStoreError, OnceBuilder, OnceLayer, Resolution};
 
 use crate::faulty::{Fault, Faulty};
 use crate::kit::{Handler, SECOND, count, keyed, order, users};
@@ -198,4 +198,52 @@ async fn a_response_with_no_room_in_the_store_leaves_its_status() {
     let app = Router::new().fallback(|| async { vec![0; 10_000] }).layer(layer);
     assert_eq!(keyed().send(&app).await.body.len(), 10_000);
     assert_eq!(keyed().send(&app).await, "409 duplicate");
+}
+
+#[tokio::test(start_paused = true)]
+async fn bypass_runs_no_duplicate_that_the_store_could_have_stopped() {
+    let bypassing =
+        |layer: OnceBuilder<_>| layer.on_store_error(OnStoreError::Bypass).max_detached(1);
+    let Shop { store, handler, app, .. } = shop(bypassing);
+    let first = keyed().doing("hold").spawn(&app);
+    handler.has_started(1).await;
+
+    // The insert finds the first run, and then the store goes down.
+    store.set(Fault::Delay(SECOND / 2));
+    let duplicate = keyed().spawn(&app);
+    sleep(SECOND / 4).await;
+    store.set(Fault::Down);
+    assert_eq!(duplicate.await.unwrap(), "503 store-unavailable");
+
+    store.set(Fault::None);
+    first.abort();
+    assert!(first.await.is_err());
+    assert_eq!(keyed().send(&app).await, "503 store-unavailable");
+    assert_eq!(handler.runs(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_success_is_recorded_although_an_operator_freed_it_too_early() {
+    let Shop { store, handler, layer, app } = shop(|layer| layer);
+    let run = keyed().doing("hold").spawn(&app);
+    handler.has_started(1).await;
+    store.set(Fault::Down);
+    sleep(31 * SECOND).await;
+    store.set(Fault::None);
+    layer.resolve(&handler.attempt(1).record_id(), Resolution::NoEffect).await.unwrap();
+    handler.release();
+    assert_eq!(run.await.unwrap(), "201 run 1");
+    assert_eq!(keyed().send(&app).await, "201 run 1 again");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_crowd_of_withdrawals_calls_the_store_a_few_at_a_time() {
+    let Shop { store, layer, app, .. } = shop(|layer| layer);
+    store.set(Fault::Frozen);
+    for request in Vec::from_iter((0..200).map(|key| order().key(key.to_string()).spawn(&app))) {
+        assert_eq!(request.await.unwrap(), "503 store-unavailable");
+    }
+    sleep(SECOND / 2).await;
+    assert_eq!(store.calls().len(), 200 + 16);
+    tokio::time::timeout(305 * SECOND, layer.drain()).await.unwrap();
 }
