@@ -8,3 +8,5 @@ mod kit;
 mod paused;
 #[cfg(all(feature = "mysql", feature = "postgres", feature = "sqlite"))]
 mod sql_backends;
+#[cfg(all(feature = "redis-cluster", feature = "redis-sentinel"))]
+mod topologies;

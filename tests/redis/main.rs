@@ -1,8 +1,12 @@
 //! The Redis store, on real servers.
 #![cfg(all(feature = "redis", feature = "axum"))]
 
+#[cfg(feature = "redis-cluster")]
+mod cluster;
 mod crashes;
 mod faults;
+#[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
+mod groups;
 #[allow(dead_code, reason = "the layers' own tests use the rest")]
 #[path = "../layer/kit.rs"]
 mod kit;

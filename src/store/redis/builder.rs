@@ -123,6 +123,34 @@ impl RedisStoreBuilder {
         self.start(async { group.await.map(Route::Sentinel) }).await
     }
 
+    /// Connects to the Redis Cluster that these nodes belong to, and follows its slots through
+    /// migrations and failovers.
+    ///
+    /// One seed that answers is enough. The URLs differ only in their host and port, since every
+    /// node gets the same credentials and TLS.
+    ///
+    /// ```no_run
+    /// # async fn connect() -> Result<(), tower_once::store::StoreError> {
+    /// let seeds = ["redis://10.0.0.1:6379", "redis://10.0.0.2:6379"];
+    /// let store = tower_once::store::RedisStore::builder().connect_cluster(seeds).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If a setting or a URL is not valid, no seed names a primary for every slot, or one of those
+    /// cannot be reached or turns down the login.
+    #[cfg(feature = "redis-cluster")]
+    pub async fn connect_cluster(
+        self,
+        seeds: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<RedisStore, StoreError> {
+        let seeds = seeds.into_iter().map(|url| self.data_endpoint(url.as_ref()));
+        let seeds = seeds.collect::<Result<_, _>>()?;
+        let cluster = super::cluster::Cluster::connect(seeds, self.settings()?);
+        self.start(async { cluster.await.map(Route::Cluster) }).await
+    }
+
     /// Connects to the three or five independent servers of a [`RedisQuorum`](super::RedisQuorum).
     ///
     /// # Errors

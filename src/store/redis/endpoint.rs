@@ -29,11 +29,22 @@ pub(super) struct Endpoint {
     tls: Option<tokio_rustls::TlsConnector>,
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Address {
     Tcp(String, u16),
     #[cfg(unix)]
     Unix(std::path::PathBuf),
+}
+
+#[cfg(feature = "redis-cluster")]
+impl Address {
+    pub(super) fn host(&self) -> Option<&str> {
+        match self {
+            Self::Tcp(host, _) => Some(host),
+            #[cfg(unix)]
+            Self::Unix(_) => None,
+        }
+    }
 }
 
 impl Endpoint {
@@ -75,13 +86,13 @@ impl Endpoint {
         })
     }
 
-    #[cfg(feature = "redis-sentinel")]
+    #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
     pub(super) fn address(&self) -> &Address {
         &self.address
     }
 
     /// Another server, with the same credentials, database and TLS.
-    #[cfg(feature = "redis-sentinel")]
+    #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
     pub(super) fn at(&self, address: Address) -> Self {
         Self { address, ..self.clone() }
     }
@@ -89,6 +100,18 @@ impl Endpoint {
     #[cfg(feature = "redis-tls")]
     pub(super) fn is_secure(&self) -> bool {
         self.tls.is_some()
+    }
+
+    /// Whether the two differ in nothing but their address.
+    #[cfg(feature = "redis-cluster")]
+    pub(super) fn logs_in_as(&self, other: &Self) -> bool {
+        #[cfg(feature = "redis-tls")]
+        if self.is_secure() != other.is_secure() {
+            return false;
+        }
+        let [ours, theirs] = [&self.login, &other.login]
+            .map(|login| (login.username(), login.password(), login.db()));
+        ours == theirs
     }
 
     /// Connects and logs in.

@@ -23,7 +23,7 @@ const HEARTBEAT: Duration = Duration::from_millis(400);
 /// The least time between two attempts to connect.
 const REDIAL: Duration = Duration::from_millis(100);
 /// The least time allowed for the first attempt, when name caches are cold.
-const FIRST_DIAL: Duration = Duration::from_secs(5);
+pub(super) const FIRST_DIAL: Duration = Duration::from_secs(5);
 
 pub(super) struct Link {
     shared: Arc<Shared>,
@@ -86,6 +86,25 @@ impl Link {
         let reply = connection.send_packed_command(command).await.map_err(failure::unanswered)?;
         self.note(&reply);
         Ok(reply)
+    }
+
+    /// Sends commands with no other between them, and gives the reply to the last.
+    #[cfg(feature = "redis-cluster")]
+    pub(super) async fn send_together(&self, commands: Vec<Cmd>) -> Result<Value, StoreError> {
+        let mut pipeline = redis::Pipeline::with_capacity(commands.len());
+        for command in commands {
+            pipeline.add_command(command);
+        }
+        let mut connection = self.connection().await?;
+        let replies = connection.send_packed_commands(&pipeline, 0, pipeline.len()).await;
+        let reply = replies.map_err(failure::unanswered)?.pop().ok_or_else(failure::unreadable)?;
+        self.note(&reply);
+        Ok(reply)
+    }
+
+    #[cfg(feature = "redis-cluster")]
+    pub(super) fn is_down(&self) -> bool {
+        matches!(*self.shared.state.borrow(), State::Down(_))
     }
 
     /// Takes in what a reply says about the connection.

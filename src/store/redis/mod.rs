@@ -1,6 +1,8 @@
 //! Records in Redis or Valkey.
 
 mod builder;
+#[cfg(feature = "redis-cluster")]
+mod cluster;
 mod command;
 mod endpoint;
 mod failure;

@@ -51,7 +51,7 @@ impl Node {
     }
 
     /// Gives the warning of [`check`](Self::check) in the background, once the server answers.
-    #[cfg(feature = "redis-sentinel")]
+    #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
     pub(super) fn check_later(self) -> Self {
         let link = Arc::clone(&self.link);
         let check = Task::spawn(async move {
@@ -67,6 +67,26 @@ impl Node {
             Some(replicator) if is_claim => replicator.send(vec![command.clone()]).await,
             _ => self.link.send(command).await,
         }
+    }
+}
+
+#[cfg(feature = "redis-cluster")]
+impl Node {
+    /// Sends a command for a slot that this node is still taking over.
+    pub(super) async fn send_asking(
+        &self,
+        command: &Cmd,
+        is_claim: bool,
+    ) -> Result<Value, StoreError> {
+        let commands = vec![redis::cmd("ASKING"), command.clone()];
+        match &self.replicator {
+            Some(replicator) if is_claim => replicator.send(commands).await,
+            _ => self.link.send_together(commands).await,
+        }
+    }
+
+    pub(super) fn is_down(&self) -> bool {
+        self.link.is_down()
     }
 }
 

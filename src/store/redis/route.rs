@@ -13,6 +13,8 @@ pub(super) enum Route {
     Single(Node),
     #[cfg(feature = "redis-sentinel")]
     Sentinel(super::sentinel::Sentinel),
+    #[cfg(feature = "redis-cluster")]
+    Cluster(super::cluster::Cluster),
     Own(Box<dyn Own>),
 }
 
@@ -20,7 +22,7 @@ impl Route {
     /// Sends one command. The server's errors are replies.
     pub(super) async fn send(
         &self,
-        _key: &Key,
+        #[cfg_attr(not(feature = "redis-cluster"), expect(unused_variables))] key: &Key,
         command: &Cmd,
         is_claim: bool,
     ) -> Result<Value, StoreError> {
@@ -28,6 +30,8 @@ impl Route {
             Self::Single(node) => node.send(command, is_claim).await,
             #[cfg(feature = "redis-sentinel")]
             Self::Sentinel(sentinel) => sentinel.send(command, is_claim).await,
+            #[cfg(feature = "redis-cluster")]
+            Self::Cluster(cluster) => cluster.send(key, command, is_claim).await,
             Self::Own(connection) => connection.send(command).await,
         }
     }
@@ -44,6 +48,8 @@ impl fmt::Debug for Route {
             Self::Single(node) => write!(f, "{}", node.endpoint()),
             #[cfg(feature = "redis-sentinel")]
             Self::Sentinel(sentinel) => write!(f, "{}, by Sentinel", sentinel.primary().endpoint()),
+            #[cfg(feature = "redis-cluster")]
+            Self::Cluster(cluster) => write!(f, "the cluster of {}", cluster.seed()),
             Self::Own(_) => f.write_str("the application's connection"),
         }
     }

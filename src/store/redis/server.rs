@@ -13,7 +13,7 @@ pub(super) enum Role {
     /// It takes writes to any key.
     Primary,
     /// It answers: a Sentinel, or a cluster's node, which redirects what is not its own.
-    #[cfg(feature = "redis-sentinel")]
+    #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
     Any,
 }
 

@@ -9,4 +9,4 @@ mod sql_server;
 pub use mariadb::MariaDb;
 pub use postgres::Postgres;
 pub use process::{Process, eventually, free_port};
-pub use redis::{Authority, Monitor, Proxy, Redis, Sentinel, TlsRedis};
+pub use redis::{Authority, Cluster, Migration, Monitor, Proxy, Redis, Sentinel, TlsRedis};

@@ -159,7 +159,7 @@ impl Panel {
         let latest =
             reports.max_by_key(|report| (report.epoch, Some(&report.primary) == in_use))?;
         let agreeing = words().filter(|word| word.report.epoch == latest.epoch);
-        let leaving_since = agreeing.filter_map(|word| word.leaving_since).min();
+        let leaving_since = agreeing.filter_map(|word| word.leaving_since).max();
         Some((&latest.primary, leaving_since.map(|since| since + LONGEST_PAUSE)))
     }
 }
