@@ -13,6 +13,8 @@ use crate::{Attempt, Body, Outcome, Rejection};
 
 /// A layer with axum's own `Body` on both sides, from [`OnceLayer::axum`](crate::OnceLayer::axum)
 /// or [`LockLayer::axum`](crate::LockLayer::axum).
+///
+/// Needs the feature `axum`.
 #[derive(Clone, Debug)]
 pub struct AxumLayer<L>(pub(crate) L);
 

@@ -57,6 +57,8 @@ impl LockLayer {
 
     /// The same layer with axum's `Body` on both sides, which `from_fn` in a `ServiceBuilder` and
     /// `option_layer` need.
+    ///
+    /// Needs the feature `axum`.
     #[cfg(feature = "axum")]
     pub fn axum(&self) -> crate::AxumLayer<Self> {
         crate::guard::axum::AxumLayer(self.clone())

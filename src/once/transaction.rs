@@ -22,6 +22,8 @@ macro_rules! transactional {
             /// Completes each record in the transaction that the handler writes through, its
             /// [`Tx`], so that a submit takes effect exactly once and a retry is always safe.
             ///
+            /// Needs the store's feature.
+            ///
             /// The client hears of success only after the commit. Every other ending rolls back.
             /// Effects outside the database are not covered, and can happen again.
             pub fn transactional(mut self) -> Self {
@@ -38,7 +40,9 @@ transactional!("sqlite", SqliteStore);
 
 impl<S> OnceBuilder<S> {
     /// Undoes `transactional`, which [`to_builder`](crate::OnceLayer::to_builder) carries over. Use
-    /// it for a route whose effect is outside the database. Needs a SQL store's feature.
+    /// it for a route whose effect is outside the database.
+    ///
+    /// Needs the feature `mysql`, `postgres` or `sqlite`.
     pub fn non_transactional(mut self) -> Self {
         self.options.transactor = None;
         self
@@ -46,6 +50,8 @@ impl<S> OnceBuilder<S> {
 }
 
 /// The transaction of a transactional run. With axum it is an extractor.
+///
+/// Needs the feature `mysql`, `postgres` or `sqlite`.
 ///
 /// The layer commits it or rolls it back. The handler must do neither.
 pub struct Tx<DB> {
@@ -96,6 +102,8 @@ impl<DB> fmt::Debug for Tx<DB> {
 }
 
 /// The connection of a [`Tx`]. Give `&mut *connection` to a query.
+///
+/// Needs the feature `mysql`, `postgres` or `sqlite`.
 pub struct TxConnection<'a, DB: Database>(MappedMutexGuard<'a, DB::Connection>);
 
 impl<DB: Database> Deref for TxConnection<'_, DB> {
@@ -119,6 +127,8 @@ impl<DB: Database> fmt::Debug for TxConnection<'_, DB> {
 }
 
 /// The handler cannot have its transaction. With axum it is a response.
+///
+/// Needs the feature `mysql`, `postgres` or `sqlite`.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum TxError {

@@ -1,4 +1,4 @@
-//! The checks that every [`Store`] must pass.
+//! The checks that every [`Store`] must pass. Needs the feature `testing`.
 //!
 //! ```
 //! # #[tokio::main] async fn main() {

@@ -8,6 +8,8 @@ use crate::store::StoreError;
 
 /// A connection of the `redis` crate that [`RedisStore::from_connection`] takes.
 ///
+/// Needs the feature `redis`.
+///
 /// It is implemented for `ConnectionManager`, `MultiplexedConnection` and, with the
 /// `redis-cluster` feature, `ClusterConnection`. The trait is sealed.
 ///

@@ -17,6 +17,8 @@ use crate::store::{Entry, Store, StoreError, StoreErrorKind, StoreFuture, Write,
 
 /// Records in Redis 6.2 or later, or in Valkey. Clones share their connections.
 ///
+/// Needs the feature `redis`.
+///
 /// A record is one string under the key `once:` and its id in hexadecimal. The store reconnects by
 /// itself, and refuses calls at once while it has no connection. It needs the Tokio runtime on
 /// which it connected to keep running.

@@ -14,6 +14,8 @@ use crate::RecordId;
 
 sql_store! {
     /// Records in a table of MySQL 8 or MariaDB 10.6, or later.
+    ///
+    /// Needs the feature `mysql`.
     MySqlStore, MySql
 }
 

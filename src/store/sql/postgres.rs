@@ -14,6 +14,8 @@ use crate::store::Write;
 
 sql_store! {
     /// Records in a table of PostgreSQL.
+    ///
+    /// Needs the feature `postgres`.
     PostgresStore, Postgres
 }
 

@@ -12,6 +12,8 @@ use crate::RecordId;
 
 sql_store! {
     /// Records in a table of SQLite: embedded and durable. Transactions run one at a time.
+    ///
+    /// Needs the feature `sqlite`.
     SqliteStore, Sqlite
 }
 

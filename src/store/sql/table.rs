@@ -39,6 +39,8 @@ impl fmt::Display for Table {
 }
 
 /// The text cannot name a SQL store's table.
+///
+/// Needs the feature `mysql`, `postgres` or `sqlite`.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error(
     "bad table name {0:?}: use 1 to {MAX_LEN} lower-case ASCII letters, digits and underscores, \

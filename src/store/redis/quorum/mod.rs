@@ -26,6 +26,8 @@ use crate::store::{Store, StoreError};
 /// Locks on three or five independent Redis servers, of which a majority must agree. Clones share
 /// their connections.
 ///
+/// Needs the feature `redis`.
+///
 /// It goes on excluding and serving while a minority is dead or frozen. A server that restarts
 /// without its data must stay away for the longest lease or cooldown, or it can vote twice.
 ///
