@@ -1,7 +1,9 @@
 //! Transactions on a server: other instances, lost statements, and the server's own crash.
 
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::task::Poll;
 use std::time::Duration;
 
 use axum::Router;
@@ -28,6 +30,7 @@ scenarios!(
     the_claim_hands_its_connection_on_to_the_transaction,
     a_handler_that_waits_before_it_begins_holds_no_connection,
     strict_snapshots_and_another_time_zone_change_nothing,
+    calls_that_are_abandoned_at_any_moment_cost_no_connection,
     a_commit_that_never_arrives_is_not_a_success,
     a_lost_commit_reply_is_replayed_to_the_retry,
     a_lock_is_held_while_a_commit_can_still_land,
@@ -135,6 +138,33 @@ async fn strict_snapshots_and_another_time_zone_change_nothing() {
     store.insert(write.clone()).await.unwrap();
     let left = ledger.store.read(write.id).await.unwrap().unwrap().ttl;
     assert!((HOUR / 2..=HOUR).contains(&left), "{left:?}");
+}
+
+/// Otherwise reconnecting keeps a busy server busy, and it never catches up.
+async fn calls_that_are_abandoned_at_any_moment_cost_no_connection() {
+    let ledger = Ledger::new(1).await;
+    let opened = Arc::new(AtomicUsize::new(0));
+    let counter = Arc::clone(&opened);
+    let options = PoolOptions::new().max_connections(2).after_connect(move |_, _| {
+        counter.fetch_add(1, SeqCst);
+        Box::pin(async { Ok(()) })
+    });
+    let store = SqlStore::new(options.connect_lazy(&ledger.database.url).unwrap());
+    let (id, mut abandoned) = (claim(0, HOUR).id, 0);
+    for waits in (1..4).cycle().take(150) {
+        let (mut read, mut polls) = (store.read(id), 0);
+        let finished = poll_fn(|cx| {
+            polls += 1;
+            // Leaves at once after the last poll, wherever the call has got to.
+            if polls == waits {
+                cx.waker().wake_by_ref();
+            }
+            if polls > waits { Poll::Ready(false) } else { read.as_mut().poll(cx).map(|_| true) }
+        });
+        abandoned += usize::from(!finished.await);
+    }
+    assert_eq!(store.read(id).await.unwrap(), None);
+    assert!(abandoned >= 20 && opened.load(SeqCst) <= 2, "{abandoned} cost {opened:?}");
 }
 
 async fn a_commit_that_never_arrives_is_not_a_success() {

@@ -1,8 +1,8 @@
-//! Getting a connection from the pool, in a way that survives the caller's deadline.
+//! Keeping the pool's connections alive through their callers' deadlines.
 //!
-//! sqlx abandons a half-made connection when `acquire` is dropped. If connecting takes longer than
-//! `store_timeout`, as on a busy server that has just restarted, the pool would never fill, and the
-//! abandoned attempts would keep the server busy.
+//! A connection is lost if its caller leaves while it connects, pings or runs a statement. On a busy
+//! server, callers reach the front of the pool's queue just as their time runs out. Each would then
+//! cost a connection, and opening new ones would keep the server busy for as long as traffic lasts.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,47 +14,53 @@ use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-/// How long an attempt goes on without its caller.
-const GRACE: Duration = Duration::from_secs(5);
+/// How long a connection gets to answer once its caller has gone.
+const GRACE: Duration = Duration::from_secs(3);
 
 pub(super) struct Acquirer {
-    /// For half the pool, so that attempts stuck on dead connections leave room for fresh ones.
-    orphans: Arc<Semaphore>,
+    /// Callers queue here, where leaving is free. Those let through always finish their attempt.
+    gate: Arc<Semaphore>,
 }
 
 impl Acquirer {
     pub(super) fn new(max_connections: u32) -> Self {
-        let orphans = (max_connections.div_ceil(2) as usize).min(Semaphore::MAX_PERMITS);
-        Self { orphans: Arc::new(Semaphore::new(orphans)) }
+        let attempts = (max_connections as usize).clamp(1, Semaphore::MAX_PERMITS);
+        Self { gate: Arc::new(Semaphore::new(attempts)) }
     }
 
     pub(super) async fn acquire<D: Database>(
         &self,
         pool: &Pool<D>,
     ) -> sqlx::Result<PoolConnection<D>> {
-        let mut attempt = Attempt { acquirer: self, unfinished: None };
-        let result = attempt.unfinished.insert(Box::pin(pool.acquire())).await;
-        attempt.unfinished = None;
-        result
+        // The semaphore is never closed.
+        let permit = Arc::clone(&self.gate).acquire_owned().await;
+        let acquire = pool.acquire();
+        // If nobody takes the connection, dropping it puts it in the pool.
+        finish(async move {
+            let _permit = permit;
+            acquire.await
+        })
+        .await
     }
 }
 
-struct Attempt<'a, D: Database> {
-    acquirer: &'a Acquirer,
-    unfinished: Option<BoxFuture<'static, sqlx::Result<PoolConnection<D>>>>,
+/// Runs `work`, which holds a place in the pool, and lets it end in a task if its caller leaves.
+pub(super) async fn finish<T: 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
+    let mut unfinished = Unfinished(None);
+    let output = unfinished.0.insert(Box::pin(work)).await;
+    unfinished.0 = None;
+    output
 }
 
-impl<D: Database> Drop for Attempt<'_, D> {
+struct Unfinished<T: 'static>(Option<BoxFuture<'static, T>>);
+
+impl<T> Drop for Unfinished<T> {
     fn drop(&mut self) {
-        if let Some(unfinished) = self.unfinished.take()
-            && let Ok(permit) = Arc::clone(&self.acquirer.orphans).try_acquire_owned()
+        if let Some(work) = self.0.take()
+            && !std::thread::panicking()
             && let Ok(runtime) = Handle::try_current()
         {
-            runtime.spawn(async move {
-                // Dropping the connection puts it in the pool.
-                drop(timeout(GRACE, unfinished).await);
-                drop(permit);
-            });
+            runtime.spawn(async move { drop(timeout(GRACE, work).await) });
         }
     }
 }

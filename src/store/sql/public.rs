@@ -63,7 +63,7 @@ macro_rules! sql_store {
                 }
 
                 fn swap(&self, expected: Bytes, write: Write) -> StoreFuture<'_, Written> {
-                    Box::pin(async move { self.0.swap(&expected, write).await })
+                    Box::pin(self.0.swap(expected, write))
                 }
             }
 

@@ -5,8 +5,10 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use sqlx::{Connection, SqlStr};
 
+use super::acquire::finish;
 use super::dialect::{Arg, Dialect, Insert, Row, Statements, statement};
 use super::failure::{Backoff, Fault, failed};
 use super::pool::SharedPool;
@@ -64,9 +66,13 @@ impl<D: Dialect> Records<D> {
     ) -> Result<Option<Row>, StoreError> {
         let mut backoff = Backoff::default();
         loop {
-            let mut connection = self.pool.reader().await?;
-            let result = D::fetch(&mut connection, sql, &[Arg::id(&id)]).await;
-            connection.give_back_after(&result);
+            let (mut connection, sql) = (self.pool.reader().await?, sql.clone());
+            let result = finish(async move {
+                let result = D::fetch(&mut connection, &sql, &[Arg::id(&id)]).await;
+                connection.give_back_after(&result);
+                result
+            })
+            .await;
             match self.unless_conflict(result.map(Some))? {
                 Some(row) => return Ok(row),
                 None => backoff.pause().await?,
@@ -86,12 +92,17 @@ impl<D: Dialect> Records<D> {
             }
             if !self.pool.is_open(write.id) {
                 let mut connection = self.pool.writer().await?;
-                let result = self.try_insert(&mut connection, &write).await;
-                if write.is_provisional && matches!(result, Ok(Some(Written::Applied))) {
-                    self.pool.hand_on(connection);
-                } else {
-                    connection.give_back_after(&result);
-                }
+                let (this, write) = (Arc::clone(self), write.clone());
+                let result = finish(async move {
+                    let result = this.try_insert(&mut connection, &write).await;
+                    if write.is_provisional && matches!(result, Ok(Some(Written::Applied))) {
+                        this.pool.hand_on(connection);
+                    } else {
+                        connection.give_back_after(&result);
+                    }
+                    result
+                })
+                .await;
                 if let Some(written) = self.unless_conflict(result)? {
                     return Ok(written);
                 }
@@ -117,15 +128,21 @@ impl<D: Dialect> Records<D> {
         Ok((revived > 0).then_some(Written::Applied))
     }
 
-    pub(super) async fn swap(&self, expected: &[u8], write: Write) -> Result<Written, StoreError> {
+    pub(super) async fn swap(&self, expected: Bytes, write: Write) -> Result<Written, StoreError> {
         let mut backoff = Backoff::default();
         loop {
             if !self.pool.is_open(write.id) {
                 let mut connection = self.pool.writer().await?;
-                let [id, value, ttl] = Arg::of(&write);
-                let args = [id, Arg::Bytes(expected), value, ttl];
-                let result = D::execute(&mut connection, &self.sql.swap, &args).await;
-                connection.give_back_after(&result);
+                let (sql, expected, write) =
+                    (self.sql.swap.clone(), expected.clone(), write.clone());
+                let result = finish(async move {
+                    let [id, value, ttl] = Arg::of(&write);
+                    let args = [id, Arg::Bytes(&expected), value, ttl];
+                    let result = D::execute(&mut connection, &sql, &args).await;
+                    connection.give_back_after(&result);
+                    result
+                })
+                .await;
                 if let Some(1..) = self.unless_conflict(result.map(Some))? {
                     return Ok(Written::Applied);
                 }
