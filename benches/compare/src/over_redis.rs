@@ -19,9 +19,9 @@ use crate::rivals::{self, BARE, FLOOR, OURS, PEER};
 use crate::samples::{Table, quantile, rotated};
 use crate::workload::{ORDER, key, runs};
 
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 31;
 const CONNECTIONS: u64 = 32;
-const REQUESTS: u64 = CONNECTIONS * 600;
+const REQUESTS: u64 = CONNECTIONS * 200;
 
 pub fn run() -> [Table; 2] {
     let server = Runtime::new().unwrap();

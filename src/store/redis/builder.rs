@@ -19,6 +19,8 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
 const STARTUP: Duration = Duration::from_secs(10);
 
 /// Settings for a [`RedisStore`], from [`RedisStore::builder`].
+///
+/// Needs the feature `redis`.
 #[derive(Clone)]
 #[must_use]
 pub struct RedisStoreBuilder {
@@ -64,6 +66,8 @@ impl RedisStoreBuilder {
     }
 
     /// Trusts only these certificate authorities, in PEM form, instead of the system's.
+    ///
+    /// Needs the feature `redis-tls`.
     #[cfg(feature = "redis-tls")]
     pub fn tls_ca(mut self, pem: impl Into<Vec<u8>>) -> Self {
         self.tls.ca = Some(pem.into());
@@ -71,6 +75,8 @@ impl RedisStoreBuilder {
     }
 
     /// Presents this certificate chain and private key, in PEM form, to the servers.
+    ///
+    /// Needs the feature `redis-tls`.
     #[cfg(feature = "redis-tls")]
     pub fn tls_identity(mut self, chain: impl Into<Vec<u8>>, key: impl Into<Vec<u8>>) -> Self {
         self.tls.identity = Some((chain.into(), key.into()));
@@ -90,13 +96,15 @@ impl RedisStoreBuilder {
 
     /// Connects to the primary that these Sentinels name, and follows it through failovers.
     ///
+    /// Needs the feature `redis-sentinel`.
+    ///
     /// Each Sentinel's URL holds its own credentials. `primary` is the name under which they know
     /// the primary or, if the data servers need credentials, a database or TLS, a URL with that name
     /// as its host: `rediss://user:password@name/2`.
     ///
     /// ```no_run
     /// # async fn connect() -> Result<(), tower_once::store::StoreError> {
-    /// let sentinels = ["redis://10.0.0.1:26379", "redis://10.0.0.2:26379", "redis://10.0.0.3:26379"];
+    /// let sentinels = ["redis://a:26379", "redis://b:26379", "redis://c:26379"];
     /// let builder = tower_once::store::RedisStore::builder().replica_acks(1);
     /// let store = builder.connect_sentinel(sentinels, "mymaster").await?;
     /// # Ok(()) }
@@ -125,6 +133,8 @@ impl RedisStoreBuilder {
 
     /// Connects to the Redis Cluster that these nodes belong to, and follows its slots through
     /// migrations and failovers.
+    ///
+    /// Needs the feature `redis-cluster`.
     ///
     /// One seed that answers is enough. The URLs differ only in their host and port, since every
     /// node gets the same credentials and TLS.

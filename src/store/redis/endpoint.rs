@@ -1,7 +1,10 @@
 //! A server's address and credentials, and how to open a connection to it.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::io;
+use std::pin::pin;
+use std::task::Poll;
 
 use futures_util::future::BoxFuture;
 use redis::aio::{AsyncStream, MultiplexedConnection};
@@ -121,7 +124,7 @@ impl Endpoint {
         let config =
             AsyncConnectionConfig::new().set_response_timeout(None).set_pipeline_buffer_size(QUEUE);
         match MultiplexedConnection::new_with_config(&self.login, stream, config).await {
-            Ok((connection, driver)) => Ok((connection, Box::pin(driver))),
+            Ok((connection, driver)) => Ok((connection, Box::pin(in_batches(driver)))),
             Err(error) if error.is_io_error() => Err(refused_by(unreachable(), error)),
             // The server's own words are left out: they can quote the password.
             Err(error) => Err(refused(format!(
@@ -157,6 +160,22 @@ impl fmt::Display for Endpoint {
             Address::Unix(path) => path.display().fmt(f),
         }
     }
+}
+
+/// Lets the tasks that are ready run before each turn of `driver`, so that their commands share one
+/// write. Woken by a command, it would otherwise run next and send that one alone. With no other
+/// task ready, nothing waits.
+async fn in_batches(driver: impl Future<Output = ()>) {
+    let (mut driver, mut gives_way) = (pin!(driver), true);
+    poll_fn(|cx| {
+        gives_way = !gives_way;
+        if gives_way {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        driver.as_mut().poll(cx)
+    })
+    .await;
 }
 
 trait Stream: AsyncStream + Send + Unpin {}
