@@ -87,6 +87,7 @@ async fn growth_and_expiry() {
     // Everything expires at once, on the thread that would be serving requests.
     tokio::time::pause();
     tokio::time::advance(2 * RETENTION).await;
+    tokio::time::resume();
     let (store, _, _) = stores.swap_remove(1);
     let mut longest = Duration::ZERO;
     let start = Instant::now();

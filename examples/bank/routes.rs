@@ -13,6 +13,9 @@ use tower_once::{BoxError, Identity, LockLayer, OnceLayer, Scope, Tx};
 use super::{Db, ON_KNOWN_OWNER, SCHEMA, SqlStore};
 use crate::api::{Account, Refusal, Transfer, USER_HEADER, User};
 
+/// A burst of requests queues for the pool, or for SQLite's one writer.
+const STORE_TIMEOUT: Duration = Duration::from_secs(10);
+
 pub async fn app(url: &str, cooldown: Duration) -> Result<(Router, OnceLayer), BoxError> {
     let pool = Pool::<Db>::connect(url).await?;
     pool.execute(SCHEMA).await?;
@@ -24,6 +27,7 @@ pub async fn app(url: &str, cooldown: Duration) -> Result<(Router, OnceLayer), B
     // on (owner, request_id) still refuses a second booking.
     let once = OnceLayer::builder(store.clone(), Scope::header(USER_HEADER))
         .transactional()
+        .store_timeout(STORE_TIMEOUT)
         .identity(Identity::Key)
         .key_from(|_, body| Some(serde_json::from_slice::<Transfer>(body).ok()?.request_id))
         .build()?;
@@ -35,6 +39,7 @@ pub async fn app(url: &str, cooldown: Duration) -> Result<(Router, OnceLayer), B
         .name("withdraw")
         .wait(Duration::from_secs(1))
         .cooldown(cooldown)
+        .store_timeout(STORE_TIMEOUT)
         .build()?;
 
     let app = Router::new()
