@@ -11,7 +11,7 @@ use hyper_util::client::legacy::{Client, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
 use serde_json::{Value, json};
 use sqlx::{Connection, Executor, MySqlConnection, PgConnection, SqliteConnection};
-use testbed::{MariaDb, Postgres, Process, eventually};
+use testbed::{MariaDb, Postgres, Process};
 use tokio::task::JoinSet;
 
 const IS_SERVER: &str = "BANK_TEST_SERVER";
@@ -158,7 +158,7 @@ impl Bank {
         amount: i64,
         if_match: Option<&str>,
     ) -> Response<Value> {
-        let send = || async {
+        for attempt in 1..=60 {
             let mut request = Request::post(format!("{}{path}", self.address))
                 .header("x-user", user)
                 .header("content-type", "application/json");
@@ -167,14 +167,15 @@ impl Bank {
             }
             let body = json!({ "request_id": request_id, "amount": amount }).to_string();
             let reply = self.send(request.body(body.into()).unwrap()).await;
-            if let Some("in-flight" | "busy" | "store-unavailable") = reply.body()["code"].as_str()
-            {
-                tokio::time::sleep(std::time::Duration::from_millis(300)).await;
-                return None;
+            let code = reply.body()["code"].as_str();
+            if !matches!(code, Some("in-flight" | "busy" | "store-unavailable")) {
+                return reply;
             }
-            Some(reply)
-        };
-        eventually("the bank gives a final answer", send).await
+            // Without a growing pause, the retries take the database's time from the withdrawals.
+            let pause = rand::random_range(0..500 * attempt.min(10));
+            tokio::time::sleep(std::time::Duration::from_millis(pause)).await;
+        }
+        panic!("the bank gave no final answer");
     }
 
     async fn send(&self, request: Request<Body>) -> Response<Value> {
