@@ -68,3 +68,17 @@ fn record_ids_parse_back_from_their_text() {
     assert_eq!("AB".repeat(32).parse::<RecordId>().unwrap(), id(0xab));
     assert!("ab".parse::<RecordId>().is_err());
 }
+
+#[tokio::test(start_paused = true)]
+async fn sweeps_more_than_one_batch_from_a_shard() {
+    let store = MemoryStore::new();
+    for number in 0..1000_u16 {
+        let mut id = [0; 32];
+        id[..2].copy_from_slice(&number.to_be_bytes());
+        let ttl = if number == 0 { HOUR } else { Duration::from_secs(1) };
+        store.insert(Write::claim(RecordId::from_bytes(id), "claim".into(), ttl)).await.unwrap();
+    }
+    let one_record = store.used_bytes() / 1000;
+    tokio::time::sleep(Duration::from_millis(1500)).await;
+    assert_eq!(store.used_bytes(), one_record);
+}

@@ -1,7 +1,7 @@
 //! Duplicates that wait. They queue in a room for their record, and only the first asks the store.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use dashmap::DashMap;
@@ -27,9 +27,11 @@ pub(super) struct Rooms {
 
 #[derive(Default)]
 struct Room {
-    /// Held by the one whose turn it is. It keeps the last verdict for those behind.
-    turn: Mutex<Option<Verdict>>,
-    verdicts: AtomicU64,
+    /// Held by the one who asks the store.
+    turn: Mutex<()>,
+    /// The last verdict, which is also that of everybody who was here when it came.
+    verdict: parking_lot::Mutex<Option<Verdict>>,
+    judged: Notify,
     /// Changed only under the map's lock.
     seats: AtomicUsize,
     settled: Notify,
@@ -55,6 +57,16 @@ impl Rooms {
             && let Some(room) = self.rooms.get(&key)
         {
             room.settled.notify_one();
+        }
+    }
+}
+
+impl Room {
+    fn shared_verdict(&self) -> Verdict {
+        match self.verdict.lock().clone() {
+            // The one who asked has the same record, and may be running without it.
+            Some(Verdict::Unavailable(error)) => Verdict::Withheld(error),
+            verdict => verdict.unwrap_or(Verdict::Running),
         }
     }
 }
@@ -114,25 +126,20 @@ impl Engine {
         let max_waiters = self.terms.limits.max_waiters;
         let mut seat = self.shared.rooms.enter((subject.id, subject.payload));
         let room = Arc::clone(&seat.room);
-        let verdicts_on_arrival = room.verdicts.load(Ordering::Acquire);
+        let judged = room.judged.notified();
 
-        let mut turn = match room.turn.try_lock() {
+        let _turn = match room.turn.try_lock() {
             Ok(turn) => turn,
             Err(_) => {
                 seat.start_waiting(max_waiters)?;
                 before_waiting();
-                timeout_at(deadline, room.turn.lock()).await.map_err(|_| Verdict::Running)?
+                tokio::select! {
+                    biased;
+                    () = judged => return Err(room.shared_verdict()),
+                    turn = timeout_at(deadline, room.turn.lock()) => turn.map_err(|_| Verdict::Running)?,
+                }
             }
         };
-        if room.verdicts.load(Ordering::Acquire) > verdicts_on_arrival
-            && let Some(verdict) = &*turn
-        {
-            return Err(match verdict.clone() {
-                // The one ahead has the same record, and may be running without it.
-                Verdict::Unavailable(error) => Verdict::Withheld(error),
-                verdict => verdict,
-            });
-        }
 
         let mut pause = FIRST_POLL;
         loop {
@@ -141,8 +148,8 @@ impl Engine {
                 Err(Verdict::Running) if Instant::now() < deadline && !tether.is_abandoned() => {}
                 Err(Verdict::Running) => return Err(Verdict::Running),
                 Err(verdict) => {
-                    *turn = Some(verdict.clone());
-                    room.verdicts.fetch_add(1, Ordering::AcqRel);
+                    *room.verdict.lock() = Some(verdict.clone());
+                    room.judged.notify_waiters();
                     return Err(verdict);
                 }
             }

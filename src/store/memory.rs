@@ -20,6 +20,8 @@ const DEFAULT_MAX_BYTES: usize = 256 << 20;
 const SHARDS: usize = 256;
 /// What a record costs beside its value: its share of a table, and the allocator's overhead.
 const RECORD_OVERHEAD: usize = 176;
+/// Freeing this many keeps a thread for well under a millisecond.
+const SWEEP_BATCH: usize = 256;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Records in this process's memory: for one instance, and lost when it stops.
@@ -134,23 +136,26 @@ impl Records {
             .map_err(|_| StoreError::new(StoreErrorKind::Full, "the memory store is full"))
     }
 
-    fn sweep(&self, shard: &Mutex<Shard>) {
+    /// Removes one batch of expired records. Returns whether there may be more.
+    fn sweep(&self, shard: &Mutex<Shard>) -> bool {
         let mut shard = shard.lock();
         let now = self.now();
-        let (mut freed, mut first_expiry) = (0, u64::MAX);
-        shard.retain(|_, slot| {
+        let mut first_expiry = u64::MAX;
+        let expired = shard.extract_if(|_, slot| {
             if slot.expiry > now {
                 first_expiry = first_expiry.min(slot.expiry);
-            } else {
-                freed += slot.cost();
             }
-            slot.expiry > now
+            slot.expiry <= now
         });
-        if shard.len() < shard.capacity() / 4 {
+        // Collected, so that the values are freed after the shard is unlocked.
+        let removed: Vec<Slot> = expired.take(SWEEP_BATCH).map(|(_, slot)| slot).collect();
+        if removed.len() < SWEEP_BATCH && shard.len() < shard.capacity() / 4 {
             shard.shrink_to_fit();
         }
-        self.used_bytes.fetch_sub(freed, Relaxed);
+        drop(shard);
+        self.used_bytes.fetch_sub(removed.iter().map(Slot::cost).sum(), Relaxed);
         self.note_expiry(first_expiry);
+        removed.len() == SWEEP_BATCH
     }
 }
 
@@ -165,7 +170,9 @@ async fn sweep_while_in_use(records: Weak<Records>) {
         }
         records.first_expiry.store(u64::MAX, Relaxed);
         for shard in &records.shards {
-            records.sweep(shard);
+            while records.sweep(shard) {
+                tokio::task::yield_now().await;
+            }
             tokio::task::yield_now().await;
         }
     }
