@@ -31,7 +31,6 @@
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod body;
-mod chore;
 pub mod client;
 mod deadline;
 mod digest;
@@ -43,6 +42,7 @@ mod request;
 mod response;
 pub mod store;
 mod telemetry;
+mod upkeep;
 
 pub use body::Body;
 pub use engine::{Attempt, ConfigError, OnDoubt, RecordState, ResolveError};

@@ -97,17 +97,27 @@ impl Lease {
             _ => (&[][..], 0),
         };
         let value = Record { owner: self.bid.owner, state }.encode(answer);
+        let brief = value.len().saturating_sub(dispensable);
         Settlement {
             lease: Arc::clone(self),
-            brief: value.len().saturating_sub(dispensable),
+            brief,
             insert_if_absent: state != free && !ttl.is_zero(),
-            write: Write::new(self.id, value, ttl),
+            write: Write { brief, ..Write::new(self.id, value, ttl) },
             purpose: match ending {
                 Ending::Done(_) if kind != Kind::Lock && !submit.transactional => Purpose::Effect,
                 Ending::Unknown => Purpose::Doubt,
                 _ => Purpose::Other,
             },
         }
+    }
+
+    /// What the record holds if the handler commits by itself.
+    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+    pub(super) fn marker(&self) -> Write {
+        let retention = self.engine.terms.retention;
+        let submit = Submit { retention_ms: millis(retention), ..self.bid.submit };
+        let record = Record { owner: self.bid.owner, state: State::InDoubt { submit } };
+        Write::new(self.id, record.encode(&[]), retention)
     }
 
     /// Says in the log that the record is left for an operator.

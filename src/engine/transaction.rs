@@ -6,12 +6,13 @@
 use std::mem;
 use std::sync::Arc;
 
+use futures_util::TryFutureExt;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use super::settle::Settled;
 use super::{Answer, Claim, Ending};
-use crate::store::transaction::Transaction;
+use crate::store::transaction::{Transaction, TransactionError};
 use crate::store::{StoreError, StoreErrorKind};
 
 /// One run's transaction, shared with the handler and the layers inside.
@@ -33,6 +34,13 @@ enum Stage {
     Denied,
     Open(Box<dyn Transaction>),
     Ended,
+}
+
+fn cause(error: TransactionError) -> StoreError {
+    let (TransactionError::Store(cause)
+    | TransactionError::Rejected(cause)
+    | TransactionError::EndedEarly(cause)) = error;
+    cause
 }
 
 impl Claim {
@@ -72,7 +80,8 @@ impl Unit {
         let mut done = claim.conclude(&Ending::Done(answer));
         let result = match self.end(&claim).await {
             Stage::Open(transaction) => {
-                lease.engine.call("commit", transaction.commit(done.write.clone())).await
+                let commit = transaction.commit(done.write.clone()).map_err(cause);
+                lease.engine.call("commit", Box::pin(commit)).await
             }
             Stage::NotBegun => match done.try_write().await {
                 Ok(Settled::Displaced) => Err(refused("another run took the record over")),
@@ -116,7 +125,10 @@ impl Unit {
     pub(crate) async fn roll_back(&self, claim: Claim, ending: Ending) {
         if let Stage::Open(transaction) = self.end(&claim).await {
             // A transaction that cannot be reached is never committed either.
-            let _ = claim.engine().call("rollback", transaction.rollback()).await;
+            let _ = claim
+                .engine()
+                .call("rollback", Box::pin(transaction.rollback().map_err(cause)))
+                .await;
         }
         self.release_locks(false).await;
         claim.settle(ending).await;
@@ -198,7 +210,8 @@ mod begin {
             let transactor = lease.engine.transactor.as_ref().ok_or(UnitError::Ended)?;
             lease.raise(Signal::InTransaction);
             for _ in 0..MAX_TRIES {
-                match transactor.begin(lease.id, lease.value()).await.map_err(UnitError::Store)? {
+                let marker = lease.marker();
+                match transactor.begin(lease.value(), marker).await.map_err(UnitError::Store)? {
                     Begun::Open(transaction) => return Ok(transaction),
                     Begun::Displaced(Written::Found(found)) if lease.adopt(&found) => {}
                     Begun::Displaced(_) => break,

@@ -12,12 +12,12 @@ use tokio::time::{Instant, timeout_at};
 use tracing::{Instrument, Span};
 
 use super::lease::Lease;
-use crate::chore::Chore;
+use crate::upkeep::Upkeep;
 
 #[derive(Default)]
 pub(super) struct Watchdog {
     clock: Arc<Clock>,
-    chore: Chore,
+    upkeep: Upkeep,
 }
 
 #[derive(Default)]
@@ -50,7 +50,7 @@ impl Watchdog {
             self.clock.changed.notify_one();
         }
         drop(schedule);
-        self.chore.ensure_running(|| start_keepers(Arc::clone(&self.clock)));
+        self.upkeep.ensure_running(|| start_keepers(Arc::clone(&self.clock)));
     }
 
     pub(super) fn forget(&self, lease: &Lease) {

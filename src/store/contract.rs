@@ -1,4 +1,4 @@
-//! The three operations that every store provides.
+//! The operations that a store provides.
 
 use std::fmt;
 use std::pin::Pin;
@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::StoreError;
+use super::transaction::Transactions;
+use super::{Page, Scan, StoreError, StoreErrorKind};
 use crate::RecordId;
 
 /// The result of a [`Store`] call, to be awaited.
@@ -28,6 +29,23 @@ pub trait Store: Send + Sync + 'static {
     /// Replaces the value and the expiry if the record holds exactly `expected`; a write with no
     /// time to live deletes it. Otherwise it changes nothing, and returns what is there.
     fn swap(&self, expected: Bytes, write: Write) -> StoreFuture<'_, Written>;
+
+    /// Gives one page of the live records that `scan` [wants](Scan::wants), for a bounded amount
+    /// of work. Listing doubts needs it, and nothing else does.
+    ///
+    /// The pages together hold every such record that was there from the first to the last. They
+    /// may hold a record twice, and records that were not wanted.
+    fn scan(&self, scan: Scan) -> StoreFuture<'_, Page> {
+        let _ = scan;
+        let message = "this store cannot list its records: implement `Store::scan` for it";
+        Box::pin(std::future::ready(Err(StoreError::new(StoreErrorKind::Unsupported, message))))
+    }
+
+    /// What only this crate's SQL stores have. Its type cannot be named outside the crate.
+    #[doc(hidden)]
+    fn transactions(&self) -> Option<Transactions> {
+        None
+    }
 }
 
 impl<S: Store + ?Sized> Store for Arc<S> {
@@ -41,6 +59,14 @@ impl<S: Store + ?Sized> Store for Arc<S> {
 
     fn swap(&self, expected: Bytes, write: Write) -> StoreFuture<'_, Written> {
         (**self).swap(expected, write)
+    }
+
+    fn scan(&self, scan: Scan) -> StoreFuture<'_, Page> {
+        (**self).scan(scan)
+    }
+
+    fn transactions(&self) -> Option<Transactions> {
+        (**self).transactions()
     }
 }
 
@@ -63,6 +89,8 @@ pub struct Write {
     /// since its commit checks the owner.
     #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
     pub(crate) is_provisional: bool,
+    /// The value may be cut to this length when room is short, which drops a stored response.
+    pub(crate) brief: usize,
 }
 
 impl Write {
@@ -74,7 +102,7 @@ impl Write {
     /// A write that is not a claim. `ttl` is rounded up to whole milliseconds.
     pub fn new(id: RecordId, value: Bytes, ttl: Duration) -> Self {
         let ttl = Duration::from_millis(millis(ttl));
-        Self { id, value, ttl, is_claim: false, is_provisional: false }
+        Self { id, brief: value.len(), value, ttl, is_claim: false, is_provisional: false }
     }
 }
 

@@ -17,6 +17,8 @@ pub enum StoreErrorKind {
     Refused,
     /// As [`Refused`](Self::Refused), because there is no room for the value.
     Full,
+    /// The store does not have this operation, so trying again cannot help.
+    Unsupported,
 }
 
 /// A failed call to a store. Its [`source`](Error::source) is the driver's own error.

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::{Entry, Store, StoreError, StoreErrorKind, StoreFuture, Write, Written, millis};
 use crate::RecordId;
-use crate::chore::Chore;
+use crate::upkeep::Upkeep;
 
 const DEFAULT_MAX_BYTES: usize = 256 << 20;
 /// One for each value of an id's last byte. Small shards keep a resize or a sweep short.
@@ -38,7 +38,7 @@ struct Records {
     epoch: Instant,
     /// No record expires before this, so until then a sweep has nothing to do.
     first_expiry: AtomicU64,
-    sweeper: Chore,
+    sweeper: Upkeep,
 }
 
 type Shard = HashMap<RecordId, Slot, foldhash::fast::RandomState>;
@@ -69,7 +69,7 @@ impl MemoryStore {
             used_bytes: AtomicUsize::new(0),
             epoch: Instant::now(),
             first_expiry: AtomicU64::new(u64::MAX),
-            sweeper: Chore::default(),
+            sweeper: Upkeep::default(),
         }))
     }
 

@@ -9,6 +9,7 @@ mod lock_store;
 mod memory;
 #[cfg(feature = "redis")]
 mod redis;
+mod scan;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
 mod sql;
 pub(crate) mod transaction;
@@ -20,6 +21,7 @@ pub use lock_store::LockStore;
 pub use memory::MemoryStore;
 #[cfg(feature = "redis")]
 pub use redis::{RedisConnection, RedisQuorum, RedisStore, RedisStoreBuilder};
+pub use scan::{Page, Scan};
 #[cfg(feature = "mysql")]
 pub use sql::MySqlStore;
 #[cfg(feature = "postgres")]

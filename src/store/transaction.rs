@@ -5,18 +5,31 @@
 )]
 
 use std::any::{Any, TypeId};
+use std::fmt;
+use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 
-use super::{StoreFuture, Write, Written};
+use super::{StoreError, StoreFuture, Write, Written};
 use crate::RecordId;
+
+/// A store's [`Transactor`], in a form that [`Store`](super::Store) can return.
+pub struct Transactions(pub(crate) Arc<dyn Transactor>);
+
+impl fmt::Debug for Transactions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transactions").finish_non_exhaustive()
+    }
+}
 
 /// A store whose records live in the database that the handler writes to.
 pub(crate) trait Transactor: Send + Sync + 'static {
     /// Opens a transaction that locks the record's row, provided that it still holds `claimed`.
     ///
+    /// `marker` is the transaction's first write, so any commit but the layer's own publishes it.
     /// A claim whose lease has lapsed is still good here. Dropping the future leaks nothing.
-    fn begin(&self, id: RecordId, claimed: Bytes) -> StoreFuture<'_, Begun>;
+    fn begin(&self, claimed: Bytes, marker: Write) -> StoreFuture<'_, Begun>;
 
     /// Whether a transaction holds the record's row, or is about to. It never waits for the row.
     fn is_open(&self, id: RecordId) -> StoreFuture<'_, bool>;
@@ -38,9 +51,21 @@ pub(crate) trait Transaction: Send {
     fn connection(&mut self) -> Option<&mut dyn Any>;
 
     /// Writes `done` to the record and commits, unless the server has ended or aborted the
-    /// transaction meanwhile. After an error that is not `Uncertain`, nothing was committed.
-    fn commit(self: Box<Self>, done: Write) -> StoreFuture<'static, ()>;
+    /// transaction meanwhile.
+    fn commit(self: Box<Self>, done: Write) -> BoxFuture<'static, Result<(), TransactionError>>;
 
     /// Ends the transaction, and leaves the record as it was claimed.
-    fn rollback(self: Box<Self>) -> StoreFuture<'static, ()>;
+    fn rollback(self: Box<Self>) -> BoxFuture<'static, Result<(), TransactionError>>;
+}
+
+/// Why a transaction did not end as asked.
+pub(crate) enum TransactionError {
+    /// Unless the error is `Uncertain`, nothing was committed, and a retry can succeed.
+    Store(StoreError),
+    /// The database turned the handler's own writes down at the commit, as for a deferred
+    /// constraint. Nothing was committed, and a retry would meet the same.
+    Rejected(StoreError),
+    /// The transaction ended behind the layer's back, and some of the handler's writes may have
+    /// been committed. The record holds the claim or the marker.
+    EndedEarly(StoreError),
 }

@@ -18,7 +18,7 @@ macro_rules! sql_store {
             use $crate::store::sql::pool::SharedPool;
             use $crate::store::sql::records::Records;
             use $crate::store::sql::table::{Table, TableNameError};
-            use $crate::store::transaction::{Begun, Transactor};
+            use $crate::store::transaction::{Begun, Transactions, Transactor};
             use $crate::store::{Entry, Store, StoreError, StoreFuture, Write, Written};
 
             impl $store {
@@ -65,11 +65,15 @@ macro_rules! sql_store {
                 fn swap(&self, expected: Bytes, write: Write) -> StoreFuture<'_, Written> {
                     Box::pin(self.0.swap(expected, write))
                 }
+
+                fn transactions(&self) -> Option<Transactions> {
+                    Some(Transactions(Arc::new(self.clone())))
+                }
             }
 
             impl Transactor for $store {
-                fn begin(&self, id: RecordId, claimed: Bytes) -> StoreFuture<'_, Begun> {
-                    Box::pin(self.0.begin(id, claimed))
+                fn begin(&self, claimed: Bytes, marker: Write) -> StoreFuture<'_, Begun> {
+                    Box::pin(self.0.begin(marker.id, claimed))
                 }
 
                 fn is_open(&self, id: RecordId) -> StoreFuture<'_, bool> {

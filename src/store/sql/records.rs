@@ -15,19 +15,19 @@ use super::pool::SharedPool;
 use super::purge;
 use super::table::Table;
 use crate::RecordId;
-use crate::chore::Chore;
 use crate::store::{Entry, StoreError, Write, Written};
+use crate::upkeep::Upkeep;
 
 pub(super) struct Records<D: Dialect> {
     pub(super) pool: Arc<SharedPool<D>>,
     pub(super) table: Table,
     pub(super) sql: Statements,
-    purger: Chore,
+    purger: Upkeep,
 }
 
 impl<D: Dialect> Records<D> {
     pub(super) fn new(pool: Arc<SharedPool<D>>, table: Table) -> Arc<Self> {
-        Arc::new(Self { pool, sql: D::statements(&table), table, purger: Chore::default() })
+        Arc::new(Self { pool, sql: D::statements(&table), table, purger: Upkeep::default() })
     }
 
     pub(super) fn schema(&self) -> String {

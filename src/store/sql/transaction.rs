@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use tokio::runtime::Handle;
 use tokio::time::timeout;
 
@@ -13,8 +14,8 @@ use super::failure::{Backoff, TRANSACTION_GONE};
 use super::pool::{Borrowed, Turn};
 use super::records::Records;
 use crate::RecordId;
-use crate::store::transaction::{Begun, Transaction};
-use crate::store::{StoreError, StoreErrorKind, StoreFuture, Write, Written};
+use crate::store::transaction::{Begun, Transaction, TransactionError};
+use crate::store::{StoreError, StoreErrorKind, Write, Written};
 
 /// Longer than SQLite's default wait for its write lock.
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -95,18 +96,21 @@ impl<D: Dialect> Transaction for Open<D> {
         (D::depth(connection) > 0).then_some(connection)
     }
 
-    fn commit(mut self: Box<Self>, done: Write) -> StoreFuture<'static, ()> {
+    fn commit(
+        mut self: Box<Self>,
+        done: Write,
+    ) -> BoxFuture<'static, Result<(), TransactionError>> {
         Box::pin(async move {
             let result = self.complete_and_commit(&done).await;
             match result {
                 Ok(()) => self.session.give_back(),
                 Err(_) => self.session.rollback().await,
             }
-            result
+            result.map_err(TransactionError::Store)
         })
     }
 
-    fn rollback(self: Box<Self>) -> StoreFuture<'static, ()> {
+    fn rollback(self: Box<Self>) -> BoxFuture<'static, Result<(), TransactionError>> {
         Box::pin(async move {
             self.session.rollback().await;
             Ok(())

@@ -8,11 +8,11 @@ use tokio::runtime::Handle;
 /// Started on first use, since stores and layers can be built before a runtime exists, and
 /// started again if the runtime that it ran on has gone.
 #[derive(Debug, Default)]
-pub(crate) struct Chore {
+pub(crate) struct Upkeep {
     running: Arc<AtomicBool>,
 }
 
-impl Chore {
+impl Upkeep {
     pub(crate) fn ensure_running<F>(&self, start: impl FnOnce() -> F)
     where
         F: Future<Output = ()> + Send + 'static,
