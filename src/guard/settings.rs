@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{Response, request, response};
+use http::{Method, Response, request, response};
 
 use crate::engine::{ConfigError, Limits};
 use crate::{Outcome, Rejection, Scope};
@@ -42,8 +42,9 @@ impl Settings {
         self.limits.check()
     }
 
+    /// `CONNECT` only opens a tunnel, such as a WebSocket over HTTP/2, so it is no submit.
     pub(crate) fn skips(&self, head: &request::Parts) -> bool {
-        self.skip.as_ref().is_some_and(|skip| skip(head))
+        head.method == Method::CONNECT || self.skip.as_ref().is_some_and(|skip| skip(head))
     }
 }
 

@@ -11,7 +11,7 @@ use super::{Identity, token};
 use crate::digest::{self, Digest};
 use crate::engine::{Kind, Subject};
 use crate::guard::SendBody;
-use crate::request::{User, buffer, full_path, key};
+use crate::request::{User, buffer, full_path, key, payload};
 use crate::response::grpc;
 use crate::{Attempt, Body, Rejection, RejectionKind};
 
@@ -66,15 +66,12 @@ impl Options {
         let user = self.settings.scope.find(head)?;
         let key_from = self.key_from.as_ref().filter(|_| self.identity != Identity::Content);
         let mut key = match self.identity {
-            Identity::Content => None,
+            Identity::Content | Identity::Token => None,
             _ if key_from.is_some() => None,
-            Identity::Token => {
-                key::from_header(&head.headers, &self.key_header).map_err(|_| token::invalid())?
-            }
             _ => self.required(key::from_header(&head.headers, &self.key_header)?)?,
         };
 
-        let token_is_in_form = self.identity == Identity::Token && key.is_none();
+        let token_is_in_form = self.identity == Identity::Token && payload::is_form(head);
         let (bytes, body) = if self.ignores_payload() && key_from.is_none() && !token_is_in_form {
             (Bytes::new(), Body::untouched(body))
         } else {
@@ -125,14 +122,11 @@ impl Options {
             key if self.identity == Identity::Token => {
                 // A token is issued before its route is known, so the route joins the payload.
                 let payload = digest::of_fields([method, path, payload_bytes]);
-                (
-                    subject(
-                        Kind::Token,
-                        &[&token::find(head, body, key.as_deref())?],
-                        Some(payload),
-                    ),
-                    None,
-                )
+                let token = token::find(head, body, || match self.key_from {
+                    Some(_) => Ok(key),
+                    None => key::from_header(&head.headers, &self.key_header),
+                })?;
+                (subject(Kind::Token, &[&token], Some(payload)), None)
             }
             Some(key) => (subject(Kind::Key, &[method, path, key.as_bytes()], payload), Some(key)),
             None => (subject(Kind::Content, &[method, path, payload_bytes], None), None),

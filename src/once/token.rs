@@ -1,5 +1,6 @@
 //! One-time form tokens.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use bytes::Bytes;
@@ -55,13 +56,20 @@ impl OnceLayer {
     }
 }
 
-/// The token in the form or, as `key`, in the header.
-pub(super) fn find(head: &Parts, body: &Bytes, key: Option<&str>) -> Result<Vec<u8>, Rejection> {
+/// The token in the form or else in the header, where a browser may put a key of its own.
+pub(super) fn find<'a>(
+    head: &Parts,
+    body: &Bytes,
+    in_header: impl FnOnce() -> Result<Option<Cow<'a, str>>, Rejection>,
+) -> Result<Vec<u8>, Rejection> {
     let refusal = |detail| Rejection::new(RejectionKind::TokenInvalid, detail);
-    let fields = payload::form_fields(head, body, Token::FIELD);
-    only(fields.into_iter().chain(key.map(Vec::from)))
-        .map_err(|_| refusal("The request has two form tokens that differ."))?
-        .ok_or_else(|| refusal("The request has no form token. Load the form again."))
+    let in_form = only(payload::form_fields(head, body, Token::FIELD))
+        .map_err(|_| refusal("The request has two form tokens that differ."))?;
+    if let Some(token) = in_form {
+        return Ok(token);
+    }
+    let token = in_header().map_err(|_| invalid())?.map(|token| token.as_bytes().to_vec());
+    token.ok_or_else(|| refusal("The request has no form token. Load the form again."))
 }
 
 pub(super) fn invalid() -> Rejection {

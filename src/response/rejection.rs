@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderName, HeaderValue, Response, StatusCode};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 
@@ -45,6 +45,9 @@ pub enum RejectionKind {
     Misconfigured,
     /// 503: the store is down, slow or full. A retry is safe.
     StoreUnavailable,
+    /// 500: the database turned the handler's writes down at the commit, as for a deferred
+    /// constraint. Nothing was written, and a retry would meet the same.
+    CommitRefused,
 }
 
 impl RejectionKind {
@@ -78,6 +81,7 @@ impl RejectionKind {
             Self::StoreUnavailable => {
                 ("store-unavailable", Http::SERVICE_UNAVAILABLE, grpc::UNAVAILABLE)
             }
+            Self::CommitRefused => ("commit-refused", Http::INTERNAL_SERVER_ERROR, grpc::INTERNAL),
         }
     }
 }
@@ -117,9 +121,8 @@ impl Rejection {
     }
 
     pub(crate) fn cooling_down(time_left: Duration) -> Self {
-        let seconds = crate::store::millis(time_left).div_ceil(1000).max(1);
         let detail = "This was done a moment ago. Wait before you do it again.";
-        Self { retry_after_secs: Some(seconds), ..Self::new(RejectionKind::CoolingDown, detail) }
+        Self::new(RejectionKind::CoolingDown, detail).retry_in(time_left)
     }
 
     pub(crate) fn misconfigured(cure: &str) -> Self {
@@ -132,6 +135,12 @@ impl Rejection {
         tracing::warn!(error = &*cause as &dyn Error, "refused a request as store-unavailable");
         let detail = "The request could not be completed now. It is safe to send it again.";
         Self::new(RejectionKind::StoreUnavailable, detail).caused_by(cause)
+    }
+
+    /// Invites a retry after `pause`, rounded up to whole seconds and at least one.
+    pub(crate) fn retry_in(self, pause: Duration) -> Self {
+        let seconds = crate::store::millis(pause).div_ceil(1000).max(1);
+        Self { retry_after_secs: Some(seconds), ..self }
     }
 
     pub(crate) fn caused_by(self, source: impl Into<BoxError>) -> Self {
@@ -172,7 +181,12 @@ impl Rejection {
     pub(crate) fn respond(self, custom: Option<Response<Bytes>>, is_grpc: bool) -> Response<Bytes> {
         let mut response =
             custom.unwrap_or_else(|| if is_grpc { self.grpc_status() } else { self.problem() });
+        let needs_challenge = response.status() == StatusCode::UNAUTHORIZED;
         let headers = response.headers_mut();
+        if needs_challenge {
+            // HTTP requires one. The layer cannot know the scheme, and this one opens no dialog.
+            headers.entry(WWW_AUTHENTICATE).or_insert(HeaderValue::from_static("Bearer"));
+        }
         headers.insert(Self::CODE_HEADER, HeaderValue::from_static(self.code()));
         if let Some(seconds) = self.retry_after_secs {
             headers.entry(RETRY_AFTER).or_insert_with(|| seconds.into());
@@ -193,6 +207,9 @@ impl Rejection {
             "status": self.status().as_u16(),
             "code": self.code(),
             "detail": self.detail,
+            "retryable": self.retry_after_secs.is_some(),
+            // Some client libraries take any body with no `error` member for a success.
+            "error": { "code": self.code(), "message": self.detail },
         });
         if let Some(id) = self.record_id {
             problem["record_id"] = id.to_string().into();

@@ -84,6 +84,11 @@ impl Payload {
     }
 }
 
+/// Whether the body is of a type that [`form_fields`] reads.
+pub(crate) fn is_form(head: &Parts) -> bool {
+    matches!(Media::of(&head.headers).syntax(), Syntax::Form | Syntax::Multipart { .. })
+}
+
 /// The values of every non-file field called `name` in a URL-encoded or multipart body.
 pub(crate) fn form_fields(head: &Parts, body: &Bytes, name: &str) -> Vec<Vec<u8>> {
     match Media::of(&head.headers).syntax() {

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod bodies;
+mod browsers;
 mod identity;
 mod locks;
 mod outcomes;
