@@ -54,7 +54,7 @@ pub(super) fn hash_framed(hasher: &mut Sha256, bytes: &[u8]) {
 }
 
 /// LEB128, which lets a small request fit into one SHA-256 block.
-fn hash_number(hasher: &mut Sha256, mut number: usize) {
+pub(super) fn hash_number(hasher: &mut Sha256, mut number: usize) {
     while number >= 0x80 {
         hasher.update([number as u8 | 0x80]);
         number >>= 7;

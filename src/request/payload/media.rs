@@ -98,7 +98,7 @@ fn encodings(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
 
 /// A request's type, less a `charset=utf-8` that says nothing new.
 fn request_type(value: &HeaderValue) -> Option<Parameterized> {
-    let mut ty = Parameterized::media_type(value)?;
+    let mut ty = Parameterized::media_type(value.as_bytes())?;
     let utf8_by_default = ty.is_json() || ty.essence == FORM || ty.essence == MULTIPART;
     if utf8_by_default && ty.all("charset").all(|charset| charset == "utf-8") {
         ty.parameters.retain(|(name, _)| name != "charset");
@@ -114,13 +114,13 @@ pub(super) struct Parameterized {
 }
 
 impl Parameterized {
-    pub(super) fn media_type(value: &HeaderValue) -> Option<Self> {
-        Self::parse(str::from_utf8(value.as_bytes()).ok()?)
+    pub(super) fn media_type(value: &[u8]) -> Option<Self> {
+        Self::parse(str::from_utf8(value).ok()?)
     }
 
     /// A disposition has the syntax of a media type from its subtype on.
-    pub(super) fn disposition(value: &HeaderValue) -> Option<Self> {
-        let mut parsed = Self::parse(&format!("x/{}", str::from_utf8(value.as_bytes()).ok()?))?;
+    pub(super) fn disposition(value: &[u8]) -> Option<Self> {
+        let mut parsed = Self::parse(&format!("x/{}", str::from_utf8(value).ok()?))?;
         parsed.essence.drain(.."x/".len());
         Some(parsed)
     }

@@ -5,6 +5,7 @@
 mod fields;
 mod form;
 mod json;
+mod long_header;
 mod media;
 mod multipart;
 #[cfg(test)]
