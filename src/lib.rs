@@ -5,9 +5,13 @@
 //! use axum::{Router, routing::post};
 //! use tower_once::{OnceLayer, Scope, store::MemoryStore};
 //!
-//! let store = MemoryStore::new();
-//! let once = OnceLayer::builder(store, Scope::header("x-user")).build()?;
-//! let app: Router = Router::new().route("/orders", post(async || "ordered")).layer(once);
+//! /// Your authentication, outside the layer, puts this in the request's extensions.
+//! #[derive(Clone)]
+//! struct User(u64);
+//!
+//! let scope = Scope::extension(|user: &User| user.0);
+//! let once = OnceLayer::builder(MemoryStore::new(), scope).build()?;
+//! let app: Router = Router::new().route("/orders", post(async || "ordered").layer(once));
 //! # Ok::<(), tower_once::ConfigError>(())
 //! ```
 //!
@@ -28,6 +32,10 @@
 //! The features `axum` and `redis` are on by default. The others are `redis-tls`, `redis-sentinel`,
 //! `redis-cluster`, `mysql`, `postgres`, `sqlite`, `metrics` and `testing`. The manual is the
 //! package's `README.md` and `docs` folder.
+//!
+//! **A nested router hides its prefix**, so that `/a/pay` and `/b/pay` would be one record. The
+//! feature `axum` sees the whole path in axum 0.8. Anywhere else, set
+//! [`path_from`](OnceBuilder::path_from).
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod body;

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use http::{Method, Response, request, response};
 
 use crate::engine::{ConfigError, Limits};
+use crate::request::{full_path, route};
 use crate::{Outcome, Rejection, Scope};
 
 type Classify = dyn Fn(&response::Parts) -> Option<Outcome> + Send + Sync;
@@ -20,6 +21,7 @@ pub(crate) struct Settings {
     pub(crate) classify: Option<Arc<Classify>>,
     pub(crate) on_reject: Option<Arc<OnReject>>,
     pub(crate) skip: Option<Arc<Skip>>,
+    pub(crate) skipped_paths: Vec<String>,
 }
 
 impl Settings {
@@ -31,6 +33,7 @@ impl Settings {
             classify: None,
             on_reject: None,
             skip: None,
+            skipped_paths: Vec::new(),
         }
     }
 
@@ -38,13 +41,19 @@ impl Settings {
         if self.namespace.is_empty() {
             return Err(ConfigError::new("namespace", "must not be empty"));
         }
+        if !self.skipped_paths.iter().all(|path| route::is_valid(path)) {
+            let problem = "must be a path such as `/login`, `/carts/{id}` or `/public/{*rest}`";
+            return Err(ConfigError::new("skip_path", problem));
+        }
         self.scope.check()?;
         self.limits.check()
     }
 
     /// `CONNECT` only opens a tunnel, such as a WebSocket over HTTP/2, so it is no submit.
     pub(crate) fn skips(&self, head: &request::Parts) -> bool {
-        head.method == Method::CONNECT || self.skip.as_ref().is_some_and(|skip| skip(head))
+        head.method == Method::CONNECT
+            || self.skipped_paths.iter().any(|path| route::matches(path, full_path(head)))
+            || self.skip.as_ref().is_some_and(|skip| skip(head))
     }
 }
 
@@ -117,6 +126,16 @@ macro_rules! http_settings {
             + 'static,
         ) -> Self {
             self.$($settings).+.on_reject = Some(std::sync::Arc::new(respond));
+            self
+        }
+
+        /// Lets the requests for one path pass untouched. Call it once for each path.
+        ///
+        /// Give the whole path, with the prefix of a nested router. As in a router, `{name}` stands
+        /// for any one segment, and a last `{*name}` for the rest. It covers every path that fits,
+        /// even one that has a route of its own.
+        pub fn skip_path(mut self, path: &str) -> Self {
+            self.$($settings).+.skipped_paths.push(path.to_owned());
             self
         }
 

@@ -8,7 +8,8 @@ use super::LockLayer;
 use super::layer::Inner;
 use crate::engine::{Engine, Kind, Shared, Terms, check_lifetime, check_wait};
 use crate::guard::{Settings, http_settings, limit_settings};
-use crate::{ConfigError, OnDoubt};
+use crate::request::User;
+use crate::{ConfigError, OnDoubt, RecordId};
 
 /// The settings of a [`LockLayer`].
 #[derive(Clone)]
@@ -17,6 +18,7 @@ pub struct LockBuilder {
     pub(super) shared: Arc<Shared>,
     pub(super) settings: Settings,
     pub(super) name: String,
+    by_user_id: bool,
     wait: Duration,
     cooldown: Duration,
 }
@@ -24,13 +26,31 @@ pub struct LockBuilder {
 impl LockBuilder {
     pub(super) fn new(shared: Arc<Shared>, settings: Settings) -> Self {
         let name = "lock".to_owned();
-        Self { shared, settings, name, wait: Duration::ZERO, cooldown: Duration::ZERO }
+        Self {
+            shared,
+            settings,
+            name,
+            by_user_id: false,
+            wait: Duration::ZERO,
+            cooldown: Duration::ZERO,
+        }
     }
 
     /// Layers with one name, store, namespace and scope share each user's lock. The default is
     /// `"lock"`.
     pub fn name(mut self, name: &str) -> Self {
         self.name = name.to_owned();
+        self
+    }
+
+    /// Knows a user by their id alone, wherever the scope found it. Without this, user `42` from a
+    /// header and user `42` from an extension hold different locks.
+    ///
+    /// Set it on every layer of this name. Every part of the scope must then give an id that
+    /// authentication vouches for, or a visitor could take a user's lock. The id of `a.and(b)` is
+    /// the two ids with `/` between them.
+    pub fn by_user_id(mut self) -> Self {
+        self.by_user_id = true;
         self
     }
 
@@ -73,6 +93,14 @@ impl LockBuilder {
         };
         let engine = Engine::new(Arc::clone(&self.shared), terms, None);
         Ok(LockLayer(Arc::new(Inner { options: self, engine })))
+    }
+}
+
+impl LockBuilder {
+    /// The record that is this user's lock.
+    pub(super) fn record_id(&self, user: &User<'_>) -> RecordId {
+        let user = if self.by_user_id { &User::by_id(user.id()) } else { user };
+        user.record_id(&self.settings.namespace, Kind::Lock, &[self.name.as_bytes()])
     }
 }
 

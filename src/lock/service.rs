@@ -69,8 +69,7 @@ async fn lock(
     head: &mut Parts,
     before_waiting: &mut (dyn FnMut() + Send),
 ) -> Result<Claim, Rejection> {
-    let (settings, name) = (&layer.options.settings, layer.options.name.as_bytes());
-    let id = settings.scope.find(head)?.record_id(&settings.namespace, Kind::Lock, &[name]);
+    let id = layer.options.record_id(&layer.options.settings.scope.find(head)?);
     tether.trace.identified(id);
     let outer = head.extensions.get::<Attempt>().cloned().map(Box::new);
     if outer.as_ref().is_some_and(|outer| outer.holds(id)) {

@@ -11,7 +11,7 @@ use super::{Identity, token};
 use crate::digest::{self, Digest};
 use crate::engine::{Kind, Subject};
 use crate::guard::SendBody;
-use crate::request::{User, buffer, full_path, key, payload};
+use crate::request::{User, buffer, key, payload};
 use crate::response::grpc;
 use crate::{Attempt, Body, Rejection, RejectionKind};
 
@@ -75,10 +75,7 @@ impl Options {
         let (bytes, body) = if self.ignores_payload() && key_from.is_none() && !token_is_in_form {
             (Bytes::new(), Body::untouched(body))
         } else {
-            let max_time = self.settings.limits.max_run;
-            let (bytes, trailers) =
-                buffer::read(&head.headers, body, self.max_request_body, max_time).await?;
-            (bytes.clone(), Body::buffered(bytes, trailers))
+            buffer::read(&head.headers, body, &self.bounds()).await?
         };
         if let Some(find) = key_from {
             key =
@@ -111,8 +108,9 @@ impl Options {
         if key.is_none() && self.identity != Identity::Token && !self.content_counts(head) {
             return Ok(None);
         }
-        let (method, path) = (head.method.as_str().as_bytes(), full_path(head).as_bytes());
-        let payload = self.payload.digest(head, body);
+        let path = self.matching.path(head);
+        let (method, path) = (head.method.as_str().as_bytes(), path.as_bytes());
+        let payload = self.matching.digest(self.payload.digest(head, body), &head.headers);
         let payload_bytes = payload.as_ref().map_or(&[][..], |digest| digest);
         let subject = |kind, identity: &[&[u8]], payload: Option<Digest>| {
             let id = user.record_id(&self.settings.namespace, kind, identity);

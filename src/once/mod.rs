@@ -1,9 +1,12 @@
 //! [`OnceLayer`]: one run for each submit, however often it is sent.
 
+mod buffering;
 mod builder;
 mod identify;
 mod jobs;
 mod layer;
+mod lookup;
+mod matching;
 mod operator;
 mod options;
 mod service;

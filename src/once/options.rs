@@ -6,6 +6,8 @@ use std::time::Duration;
 use http::HeaderName;
 use http::request::Parts;
 
+use super::buffering::Buffering;
+use super::matching::Matching;
 use crate::engine::{ConfigError, Kind, Terms, check_lifetime, check_wait};
 use crate::guard::Settings;
 use crate::request::key;
@@ -67,6 +69,8 @@ pub(super) struct Options {
     pub(super) key_header: HeaderName,
     pub(super) key_from: Option<Arc<FindKey>>,
     pub(super) payload: Payload,
+    pub(super) matching: Matching,
+    pub(super) buffering: Buffering,
     pub(super) retention: Duration,
     pub(super) window: Duration,
     pub(super) token_lifetime: Duration,
@@ -88,6 +92,8 @@ impl Options {
             key_header: key::DEFAULT_HEADER,
             key_from: None,
             payload: Payload::default(),
+            matching: Matching::default(),
+            buffering: Buffering::default(),
             retention: Duration::from_hours(24),
             window: Duration::from_secs(10),
             token_lifetime: Duration::from_mins(30),
@@ -104,6 +110,8 @@ impl Options {
 
     pub(super) fn check(&self) -> Result<(), ConfigError> {
         self.settings.check()?;
+        self.matching.check()?;
+        self.check_buffering()?;
         check_lifetime("retention", self.retention)?;
         check_lifetime("window", self.window)?;
         check_lifetime("token_lifetime", self.token_lifetime)?;

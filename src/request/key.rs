@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName};
 use sfv::{BareItem, Item, Parser};
 
 use super::only;
@@ -15,14 +15,19 @@ pub(crate) fn from_header<'a>(
     headers: &'a HeaderMap,
     name: &HeaderName,
 ) -> Result<Option<Cow<'a, str>>, Rejection> {
-    let key = only(headers.get_all(name).iter().map(unquote))
+    let key = only(headers.get_all(name).iter().map(|value| unquote(value.as_bytes())))
         .map_err(|_| invalid("The request has two idempotency keys that differ."))?;
     key.map(|key| key.ok_or_else(malformed).and_then(check)).transpose()
 }
 
+/// The key that a header with this value carries.
+pub(crate) fn from_text(value: &str) -> Result<Cow<'_, str>, Rejection> {
+    check(unquote(value.as_bytes()).ok_or_else(malformed)?)
+}
+
 /// A bare value, or the text of a Structured Field string.
-fn unquote(value: &HeaderValue) -> Option<Cow<'_, str>> {
-    let text = str::from_utf8(value.as_bytes()).ok()?.trim_ascii();
+fn unquote(value: &[u8]) -> Option<Cow<'_, str>> {
+    let text = str::from_utf8(value).ok()?.trim_ascii();
     if !text.starts_with('"') {
         return Some(text.into());
     }

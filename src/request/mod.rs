@@ -1,12 +1,15 @@
 //! What makes two requests the same: whose they are, their key, and what they carry.
 
+mod budget;
 pub(crate) mod buffer;
 pub(crate) mod key;
 pub(crate) mod payload;
+pub(crate) mod route;
 mod scope;
 
 use http::request::Parts;
 
+pub(crate) use self::budget::Budget;
 pub use self::scope::Scope;
 pub(crate) use self::scope::User;
 

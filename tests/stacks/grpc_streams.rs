@@ -113,10 +113,11 @@ async fn a_keyed_stream_that_ends_is_compared_and_replayed_whole() {
 }
 
 #[tokio::test]
-async fn a_keyed_stream_that_waits_for_replies_stalls_until_max_run() {
-    let (client, runs) = start(once().max_run(Duration::from_millis(200))).await;
+async fn a_keyed_stream_that_waits_for_replies_is_soon_told_why() {
+    let (client, runs) = start(once().max_stream_pause(Duration::from_millis(200))).await;
     let status = take_turns(&client, Some("k")).await.unwrap_err();
     assert_eq!(refusal(&status), (Code::InvalidArgument, Some("body-unreadable")));
+    assert!(status.message().contains("before it waits for a reply"), "{status}");
     assert_eq!(runs.count(), 0);
 }
 

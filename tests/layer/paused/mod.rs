@@ -3,11 +3,15 @@
 mod bad_input;
 mod bodies;
 mod browsers;
+mod budget;
 mod identity;
 mod locks;
+mod lookup;
+mod matching;
 mod outcomes;
 mod services;
 mod settings;
 mod store_faults;
+mod tenants;
 mod tokens;
 mod waiting;

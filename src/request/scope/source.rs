@@ -1,0 +1,88 @@
+//! The places in a request where an id can be.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use cookie::Cookie;
+use http::HeaderName;
+use http::header::{COOKIE, HOST};
+use http::request::Parts;
+use http::uri::Authority;
+
+use crate::ConfigError;
+use crate::request::{Ambiguous, only};
+
+pub(super) type Found<'a> = Result<Option<Cow<'a, [u8]>>, Ambiguous>;
+type FindUser = dyn Fn(&Parts) -> Option<String> + Send + Sync;
+
+const EVERYBODY: &[u8] = b"all";
+
+#[derive(Clone)]
+pub(super) enum Source {
+    Function(Arc<FindUser>),
+    Header(Result<HeaderName, Arc<http::Error>>),
+    Cookie(String),
+    Host,
+    Shared,
+}
+
+impl Source {
+    pub(super) fn check(&self) -> Result<(), ConfigError> {
+        match self {
+            Self::Header(Err(error)) => {
+                Err(ConfigError::new("scope", "has a bad header name").caused_by(Arc::clone(error)))
+            }
+            // Both kinds of name are HTTP tokens.
+            Self::Cookie(name) => HeaderName::try_from(name).map(drop).map_err(|error| {
+                ConfigError::new("scope", "has a bad cookie name").caused_by(error)
+            }),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn find<'a>(&self, head: &'a Parts) -> Found<'a> {
+        match self {
+            Self::Function(find) => Ok(find(head).map(|id| id.into_bytes().into())),
+            Self::Header(Ok(name)) => only(
+                head.headers.get_all(name).iter().map(|value| value.as_bytes().trim_ascii().into()),
+            ),
+            Self::Header(Err(_)) => Ok(None),
+            Self::Cookie(name) => {
+                // Split as bytes, so that another cookie's bad encoding does not hide this one.
+                let lines = head.headers.get_all(COOKIE).iter();
+                let pairs = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
+                let cookies =
+                    pairs.filter_map(|pair| Cookie::parse(str::from_utf8(pair).ok()?).ok());
+                let named = cookies.filter(|cookie| cookie.name() == name);
+                only(named.map(|cookie| cookie.value_trimmed().as_bytes().to_vec().into()))
+            }
+            Self::Host => {
+                // HTTP/2 has it in the URI. With both, there is no telling which the app reads.
+                let in_uri = head.uri.authority().map(|authority| authority.as_str().as_bytes());
+                let in_headers = head.headers.get_all(HOST).iter().map(|value| value.as_bytes());
+                Ok(only(in_uri.into_iter().chain(in_headers).map(host))?.flatten())
+            }
+            Self::Shared => Ok(Some(EVERYBODY.into())),
+        }
+    }
+
+    /// What [`find`](Self::find) gives for a request that had the next of `ids` in this place.
+    pub(super) fn take<'a>(&self, ids: &mut impl Iterator<Item = &'a str>) -> Found<'a> {
+        Ok(match self {
+            Self::Shared => Some(EVERYBODY.into()),
+            Self::Host => ids.next().and_then(|id| host(id.as_bytes())),
+            _ => ids.next().map(|id| id.as_bytes().into()),
+        })
+    }
+}
+
+/// One spelling. Behind a proxy the scheme is unknown, so both default ports are left out.
+fn host<'a>(text: &[u8]) -> Option<Cow<'a, [u8]>> {
+    let authority = Authority::try_from(text.trim_ascii()).ok()?;
+    let name = authority.host().trim_end_matches('.').to_ascii_lowercase();
+    let host = match authority.port_u16() {
+        None | Some(80 | 443) => name,
+        Some(port) => format!("{name}:{port}"),
+    };
+    Some(host.into_bytes().into())
+}

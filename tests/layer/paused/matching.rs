@@ -1,0 +1,72 @@
+//! Headers that count, paths from elsewhere, and paths that are left out.
+
+use tower_once::{Identity, Payload};
+
+use crate::kit::{Handler, Stores, keyed, once, order};
+
+#[tokio::test]
+async fn a_compared_header_is_part_of_the_payload() {
+    for payload in [Payload::Canonical, Payload::Bytes, Payload::Ignore] {
+        let app = Handler::default().behind(once().payload(payload).compare_header("X-Account"));
+        let to = |account: &str| keyed().header("x-account", account);
+        assert_eq!(to("1, 2").send(&app).await, "201 run 1");
+        assert_eq!(to(" 1").also("x-account", "2").send(&app).await, "201 run 1 again");
+        for other in [to("2"), to(""), keyed()] {
+            assert_eq!(other.send(&app).await, "422 key-reused");
+        }
+        assert_eq!(keyed().key("bare").send(&app).await, "201 run 2");
+        assert_eq!(to("").key("bare").send(&app).await, "422 key-reused");
+    }
+
+    let app = Handler::default().behind(once().compare_header("x-account"));
+    for (account, expected) in [("1", "201 run 1"), ("2", "201 run 2"), ("1", "201 run 1 again")] {
+        assert_eq!(order().header("x-account", account).send(&app).await, expected);
+    }
+    let error = once().compare_header("a b").build().unwrap_err();
+    assert!(error.to_string().contains("compare_header"), "{error}");
+}
+
+#[tokio::test]
+async fn digests_depend_only_on_the_compared_headers_that_a_request_has() {
+    let (handler, stores) = (Handler::default(), Stores::memory());
+    let plain = handler.behind(stores.once(0));
+    let ab = handler.behind(stores.once(0).compare_header("a").compare_header("b"));
+    let ba = stores.once(1).compare_header("b").compare_header("a").compare_header("B");
+    assert_eq!(keyed().send(&plain).await, "201 run 1");
+    assert_eq!(keyed().send(&ab).await, "201 run 1 again");
+    let both = keyed().key("both").header("a", "1").header("b", "2");
+    assert_eq!(both.send(&ab).await, "201 run 2");
+    assert_eq!(both.send(&handler.behind(ba)).await, "201 run 2 again");
+    assert_eq!(both.header("a", "2").header("b", "1").send(&ab).await, "422 key-reused");
+}
+
+#[tokio::test]
+async fn the_path_can_come_from_elsewhere() {
+    let app = Handler::default().behind(once().path_from(|head| head.extensions.get().cloned()));
+    let under = |path: &str| {
+        let mut submit = keyed();
+        submit.0.extensions_mut().insert(path.to_owned());
+        submit
+    };
+    assert_eq!(under("/a/orders").send(&app).await, "201 run 1");
+    assert_eq!(under("/b/orders").send(&app).await, "201 run 2");
+    assert_eq!(keyed().to("POST", "/a/orders").send(&app).await, "201 run 1 again");
+}
+
+#[tokio::test]
+async fn skipped_paths_add_up_and_match_as_routes_do() {
+    let builder = once().identity(Identity::Key).skip(|head| head.uri == "/other");
+    let builder =
+        builder.skip_path("/login").skip_path("/carts/{id}/items").skip_path("/x/{*rest}");
+    let app = Handler::default().behind(builder);
+    for path in ["/login", "/login?next=1", "/carts/7/items", "/x/a", "/x/a/b", "/other"] {
+        assert_eq!(order().to("POST", path).send(&app).await.status, 201, "{path}");
+    }
+    for path in ["/", "/login/", "/logins", "/a/login", "/carts//items", "/carts/7", "/x", "/x/"] {
+        assert_eq!(order().to("POST", path).send(&app).await, "400 key-missing", "{path}");
+    }
+    for bad in ["", "login", "/a/*", "/a{b}", "/{*a}/b", "/a?b"] {
+        let error = once().skip_path(bad).build().unwrap_err();
+        assert!(error.to_string().contains("skip_path"), "{error}");
+    }
+}
