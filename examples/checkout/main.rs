@@ -10,13 +10,13 @@ use std::net::Ipv4Addr;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use shop::Shop;
+use shop::{Pace, Shop};
 use tokio::net::TcpListener;
 use tower_once::BoxError;
 use tower_once::store::{MemoryStore, RedisStore};
 
-/// Long enough to click again.
-const HANDLER_DELAY: Duration = Duration::from_millis(1500);
+/// The delay is long enough to click again.
+const PACE: Pace = Pace { delay: Duration::from_millis(1500), cooldown: Duration::from_secs(30) };
 
 #[tokio::main]
 async fn main() -> ExitCode {
@@ -36,8 +36,8 @@ async fn serve() -> Result<(), BoxError> {
         None => 3000,
     };
     let shop = match setting("REDIS_URL")? {
-        Some(url) => Shop::new(RedisStore::connect(&url).await?, HANDLER_DELAY)?,
-        None => Shop::new(MemoryStore::new(), HANDLER_DELAY)?,
+        Some(url) => Shop::new(RedisStore::connect(&url).await?, PACE)?,
+        None => Shop::new(MemoryStore::new(), PACE)?,
     };
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
         .await

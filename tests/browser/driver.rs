@@ -14,6 +14,9 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use testbed::{Process, eventually, free_port};
 
+/// WebDriver's code for the Enter key.
+const ENTER: char = '\u{e007}';
+
 /// A browser with an empty profile. It ends when this is dropped.
 pub struct Browser {
     port: u16,
@@ -23,8 +26,7 @@ pub struct Browser {
 }
 
 impl Browser {
-    /// Starts a browser that asks for pages in `languages`, such as `zh-CN,zh`.
-    pub async fn start(languages: &str) -> Self {
+    pub async fn start(back_forward_cache: bool) -> Self {
         let (port, profile) = (free_port(), TempDir::new().unwrap());
         let mut arguments = vec![
             "--headless",
@@ -35,6 +37,8 @@ impl Browser {
             "--disable-component-update",
             "--disable-dev-shm-usage",
             "--no-first-run",
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+            "--accept-lang=en",
             // Chromium ends when the pipe closes, so it cannot outlive its driver.
             "--remote-debugging-pipe",
             "--window-size=1160,860",
@@ -44,8 +48,10 @@ impl Browser {
             arguments.push("--no-sandbox");
         }
         let data_dir = format!("--user-data-dir={}", profile.path().display());
-        let accept_lang = format!("--accept-lang={languages}");
-        arguments.extend([&*data_dir, &*accept_lang]);
+        arguments.push(&data_dir);
+        if !back_forward_cache {
+            arguments.push("--disable-features=BackForwardCache");
+        }
         let capabilities = json!({"capabilities": {"alwaysMatch": {
             // Otherwise the driver would hold a second click until the first one's page is there.
             "pageLoadStrategy": "none",
@@ -78,10 +84,11 @@ impl Browser {
     /// Presses the mouse on a button `times` times, at a person's pace, and waits for the page.
     pub async fn click(&self, selector: &str, times: usize) {
         let button = self.element(selector).await;
+        self.run("arguments[0].scrollIntoView({block: 'nearest'})", json!([button])).await;
         let mut actions = vec![json!({"type": "pointerMove", "origin": button, "x": 0, "y": 0})];
-        for _ in 0..times {
+        for click in 0..times {
             actions.extend([
-                json!({"type": "pause", "duration": 250}),
+                json!({"type": "pause", "duration": if click == 0 { 0 } else { 250 }}),
                 json!({"type": "pointerDown", "button": 0}),
                 json!({"type": "pointerUp", "button": 0}),
             ]);
@@ -98,12 +105,45 @@ impl Browser {
         self.post(&format!("/element/{id}/value"), json!({"text": text})).await;
     }
 
+    /// Types each text into the focused field and presses Enter. Only then waits for the page.
+    pub async fn enter_each(&self, texts: &[&str]) {
+        let mut actions = Vec::new();
+        for text in texts {
+            actions.push(json!({"type": "pause", "duration": 500}));
+            for key in text.chars().chain([ENTER]) {
+                actions.extend(["keyDown", "keyUp"].map(|way| json!({"type": way, "value": key})));
+            }
+        }
+        let keyboard = json!({"actions": [{"type": "key", "id": "keyboard", "actions": actions}]});
+        self.navigate(self.post("/actions", keyboard)).await;
+    }
+
+    /// Runs the body of a function in the page.
+    pub async fn run(&self, script: &str, arguments: Value) -> Value {
+        self.post("/execute/sync", json!({"script": script, "args": arguments})).await
+    }
+
+    /// Has this tab ask for pages in `languages`, such as `zh-CN,zh`.
+    pub async fn ask_for(&self, languages: &str) {
+        let agent = json!({"userAgent": "Chromium", "acceptLanguage": languages});
+        self.devtools("Emulation.setUserAgentOverride", agent).await;
+    }
+
+    /// Gives this tab a phone's screen, 390 px wide.
+    pub async fn use_phone(&self) {
+        let screen = json!({"width": 390, "height": 664, "deviceScaleFactor": 1, "mobile": false});
+        self.devtools("Emulation.setDeviceMetricsOverride", screen).await;
+    }
+
+    pub async fn clear_http_cache(&self) {
+        self.devtools("Network.clearBrowserCache", json!({})).await;
+    }
+
     /// A property, such as `textContent`, of every element that matches.
     pub async fn read(&self, selector: &str, property: &str) -> Vec<String> {
         let script =
             "return [...document.querySelectorAll(arguments[0])].map(e => e[arguments[1]])";
-        let call = json!({"script": script, "args": [selector, property]});
-        serde_json::from_value(self.post("/execute/sync", call).await).unwrap()
+        serde_json::from_value(self.run(script, json!([selector, property])).await).unwrap()
     }
 
     pub async fn text(&self, selector: &str) -> Vec<String> {
@@ -120,6 +160,21 @@ impl Browser {
 
     pub async fn switch_to(&self, tab: &Value) {
         self.post("/window", json!({"handle": tab})).await;
+    }
+
+    /// Closes every tab, and goes on in a new one with no history or settings.
+    pub async fn start_afresh(&self) {
+        let old = self.send(Method::GET, "/window/handles", Body::empty()).await.unwrap();
+        let new = self.new_tab().await;
+        for tab in old.as_array().unwrap() {
+            self.switch_to(tab).await;
+            self.send(Method::DELETE, "/window", Body::empty()).await.unwrap();
+        }
+        self.switch_to(&new).await;
+    }
+
+    async fn devtools(&self, command: &str, parameters: Value) {
+        self.post("/goog/cdp/execute", json!({"cmd": command, "params": parameters})).await;
     }
 
     async fn element(&self, selector: &str) -> Value {

@@ -2,12 +2,13 @@
 
 use askama::Template;
 use axum::http::StatusCode;
+use axum::http::header::{CACHE_CONTROL, VARY};
 use axum::response::{Html, IntoResponse, Response};
 use serde::Deserialize;
 
-use super::ledger::Run;
-
-pub const ITEMS: &[&str] = &["Dragon Well", "Iron Goddess", "Silver Needle"];
+use super::ledger::{Deed, Run};
+use super::tokens::Tokens;
+use super::words::{TEAS, Words};
 
 /// An order form as the visitor filled it in.
 #[derive(Default, Deserialize)]
@@ -19,50 +20,82 @@ pub struct Draft {
     recipient: String,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Field {
+    Tea,
+    Recipient,
+}
+
 impl Draft {
-    /// The order in a few words, or what is wrong with it.
-    pub fn summary(&self) -> Result<String, &'static str> {
-        let recipient = self.recipient.trim();
-        if !ITEMS.contains(&self.item.as_str()) {
-            Err("Choose one of our teas.")
-        } else if !(1..=60).contains(&recipient.chars().count()) {
-            Err("Give a name of 1 to 60 characters.")
-        } else {
-            Ok(format!("{} to {recipient}", self.item))
+    /// The order, or the field that is wrong.
+    pub fn check(&self) -> Result<Deed, Field> {
+        let tea = TEAS.iter().position(|tea| *tea == self.item).ok_or(Field::Tea)?;
+        let recipient = self.recipient.trim().to_owned();
+        if !(1..=60).contains(&recipient.chars().count()) {
+            return Err(Field::Recipient);
         }
+        Ok(Deed::Order { tea, recipient })
     }
 }
 
 pub struct OrderForm {
     pub draft: Draft,
-    pub error: Option<&'static str>,
-    runs: Vec<Run>,
+    pub wrong: Option<Field>,
 }
 
 impl OrderForm {
-    pub fn blank(runs: Vec<Run>) -> Self {
-        let draft = Draft { recipient: "Front desk".into(), ..Draft::default() };
-        Self { draft, error: None, runs }
+    pub fn blank(words: &Words) -> Self {
+        let draft = Draft { recipient: words.usual_recipient.into(), ..Draft::default() };
+        Self { draft, wrong: None }
     }
+
+    fn has_bad_tea(&self) -> bool {
+        self.wrong == Some(Field::Tea)
+    }
+
+    fn has_bad_recipient(&self) -> bool {
+        self.wrong == Some(Field::Recipient)
+    }
+}
+
+/// What really ran at one counter.
+pub struct History {
+    pub runs: Vec<Run>,
+    /// Whether one of the runs came from the form on this page.
+    pub form_is_spent: bool,
 }
 
 #[derive(Template)]
 #[template(path = "shop.html", config = "examples/checkout/askama.toml")]
 pub struct ShopPage {
-    pub items: &'static [&'static str],
+    pub words: &'static Words,
+    pub tokens: Tokens,
     pub unprotected: OrderForm,
     pub protected: OrderForm,
-    pub withdrawals: Vec<Run>,
-    pub cooldown_seconds: u64,
+    pub unprotected_orders: History,
+    pub protected_orders: History,
+    pub withdrawals: History,
+    pub wallet_terms: String,
+}
+
+impl ShopPage {
+    /// Each tea's value in the form, and its name for the visitor.
+    fn teas(&self) -> Vec<(&'static str, &'static str)> {
+        TEAS.into_iter().zip(self.words.teas).collect()
+    }
 }
 
 #[derive(Template)]
 #[template(path = "receipt.html", config = "examples/checkout/askama.toml")]
 pub struct Receipt {
-    pub noun: &'static str,
+    pub words: &'static Words,
     pub run: Run,
 }
 
 pub fn html(page: &impl Template) -> Response {
-    page.render().map(Html).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR).into_response()
+    let headers = [(CACHE_CONTROL, "private, no-cache"), (VARY, "accept, accept-language")];
+    match page.render() {
+        Ok(page) => (headers, Html(page)).into_response(),
+        Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+    }
 }

@@ -8,6 +8,8 @@ use axum::middleware::Next;
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use cookie::{Cookie, SameSite};
 
+use super::refusal;
+
 const COOKIE_NAME: &str = "checkout_session";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -28,11 +30,11 @@ impl Session {
 }
 
 impl<S: Sync> FromRequestParts<S> for Session {
-    type Rejection = (StatusCode, &'static str);
+    type Rejection = Response;
 
     async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, Self::Rejection> {
-        let missing = (StatusCode::UNAUTHORIZED, "No session. Allow cookies, and open / first.");
-        head.extensions.get().copied().ok_or(missing)
+        let missing = || refusal::plain(StatusCode::UNAUTHORIZED, head, |words| words.no_session);
+        head.extensions.get().copied().ok_or_else(missing)
     }
 }
 
