@@ -1,15 +1,15 @@
-//! A background task of which at most one copy runs.
+//! A background task of which one copy runs on each runtime that asks for it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use tokio::runtime::Handle;
+use parking_lot::RwLock;
+use tokio::runtime::{Handle, Id};
 
-/// Started on first use, since stores and layers can be built before a runtime exists, and
-/// started again if the runtime that it ran on has gone.
+/// Started on first use, since stores and layers can be built before a runtime exists. Each runtime
+/// has its own copy, because another one may be dropped, or left idle with nothing to show it.
 #[derive(Debug, Default)]
 pub(crate) struct Upkeep {
-    running: Arc<AtomicBool>,
+    runtimes: Arc<RwLock<Vec<Id>>>,
 }
 
 impl Upkeep {
@@ -17,16 +17,20 @@ impl Upkeep {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        if self.running.load(Ordering::Relaxed) {
-            return;
-        }
         let Ok(runtime) = Handle::try_current() else {
             return;
         };
-        if self.running.swap(true, Ordering::AcqRel) {
+        let id = runtime.id();
+        if self.runtimes.read().contains(&id) {
             return;
         }
-        let running = Running(Arc::clone(&self.running));
+        let mut runtimes = self.runtimes.write();
+        if runtimes.contains(&id) {
+            return;
+        }
+        runtimes.push(id);
+        drop(runtimes);
+        let running = Running { runtimes: Arc::clone(&self.runtimes), id };
         let work = start();
         runtime.spawn(async move {
             let _running = running;
@@ -35,10 +39,13 @@ impl Upkeep {
     }
 }
 
-struct Running(Arc<AtomicBool>);
+struct Running {
+    runtimes: Arc<RwLock<Vec<Id>>>,
+    id: Id,
+}
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.0.store(false, Ordering::Release);
+        self.runtimes.write().retain(|id| *id != self.id);
     }
 }

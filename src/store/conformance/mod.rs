@@ -8,13 +8,15 @@
 //! # }
 //! ```
 
+mod listing;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::task::JoinSet;
 
-use super::{Entry, Store, Write, Written};
+use super::{Entry, Scan, Store, StoreErrorKind, Write, Written};
 use crate::RecordId;
 
 const MINUTE: Duration = Duration::from_secs(60);
@@ -22,14 +24,15 @@ const MOMENT: Duration = Duration::from_millis(100);
 const RACERS: u8 = 16;
 const RACES: usize = 8;
 
-/// Runs every check against `store`, on records with random ids.
+/// Runs every check against `store`, on records with random ids. It leaves out [`scan`] if the
+/// store answers that with [`Unsupported`](StoreErrorKind::Unsupported).
 ///
 /// # Panics
 ///
 /// On the first check that fails, or the first error that the store returns.
 pub async fn run(store: impl Store) {
     let store: Arc<dyn Store> = Arc::new(store);
-    let fresh = || Probe { store: Arc::clone(&store), id: RecordId::from_bytes(rand::random()) };
+    let fresh = || Probe::fresh(&store);
     insert_writes_only_when_absent(fresh()).await;
     swap_writes_only_over_the_expected_value(fresh()).await;
     swap_sets_the_expiry_of_an_unchanged_value(fresh()).await;
@@ -44,6 +47,20 @@ pub async fn run(store: impl Store) {
     }
     one_racing_insert_wins_an_expired_record(fresh()).await;
     racing_swaps_lose_no_update(fresh()).await;
+    let first_page = store.scan(Scan::default()).await;
+    if !first_page.is_err_and(|error| error.kind() == StoreErrorKind::Unsupported) {
+        listing::check(&store).await;
+    }
+}
+
+/// Checks [`Store::scan`] alone, and fails if `store` has none. The store may hold other records.
+///
+/// # Panics
+///
+/// On the first check that fails, or the first error that the store returns.
+pub async fn scan(store: impl Store) {
+    let store: Arc<dyn Store> = Arc::new(store);
+    listing::check(&store).await;
 }
 
 #[derive(Clone)]
@@ -53,6 +70,10 @@ struct Probe {
 }
 
 impl Probe {
+    fn fresh(store: &Arc<dyn Store>) -> Self {
+        Self { store: Arc::clone(store), id: RecordId::from_bytes(rand::random()) }
+    }
+
     async fn insert(&self, value: &[u8], ttl: Duration) -> Written {
         let write = Write::claim(self.id, Bytes::copy_from_slice(value), ttl);
         self.store.insert(write).await.expect("insert failed")

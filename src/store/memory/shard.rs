@@ -1,0 +1,152 @@
+//! The records under one lock, and the order in which their responses give way.
+
+use std::collections::{BTreeMap, HashMap};
+
+use bytes::Bytes;
+
+use crate::RecordId;
+use crate::store::Write;
+
+/// What a record costs beside its value: its share of a table, and the allocator's overhead.
+const RECORD_OVERHEAD: usize = 176;
+/// A smaller response never gives way: that would free little more than its record still takes.
+const LARGE: usize = 1024;
+
+pub(super) struct Slot {
+    pub(super) value: Bytes,
+    /// Milliseconds after the store's epoch.
+    pub(super) expiry: u64,
+}
+
+impl Slot {
+    pub(super) fn cost(&self) -> usize {
+        cost(&self.value)
+    }
+
+    fn rank(&self) -> Rank {
+        Rank::new(&self.value, self.expiry)
+    }
+}
+
+pub(super) fn cost(value: &Bytes) -> usize {
+    value.len() + RECORD_OVERHEAD
+}
+
+/// The highest gives way first: the largest by powers of two, and of those the next to expire.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Rank(pub(super) u64);
+
+impl Rank {
+    /// Below every response's.
+    pub(super) const NONE: Self = Self(0);
+    const EXPIRY_BITS: u32 = 56;
+
+    fn new(value: &Bytes, expiry: u64) -> Self {
+        let size = u64::from(value.len().max(LARGE).ilog2());
+        let soonness = ((1_u64 << Self::EXPIRY_BITS) - 1).saturating_sub(expiry);
+        Self(size << Self::EXPIRY_BITS | soonness)
+    }
+
+    /// The lowest rank that gives way to `write`. No response does so for a far larger one.
+    pub(super) fn displaced_by(write: &Write) -> Self {
+        let response = if has_large_response(write) { &write.value } else { &Bytes::new() };
+        Self::new(response, u64::MAX)
+    }
+}
+
+fn has_large_response(write: &Write) -> bool {
+    write.value.len().saturating_sub(write.brief) >= LARGE
+}
+
+pub(super) struct Shard {
+    slots: HashMap<RecordId, Slot, foldhash::fast::RandomState>,
+    /// The records with a large response, and the length to which each may be cut.
+    large: BTreeMap<(Rank, RecordId), usize>,
+    /// No record expires before this, so until then a sweep has nothing to do.
+    first_expiry: u64,
+}
+
+impl Default for Shard {
+    fn default() -> Self {
+        Self { slots: HashMap::default(), large: BTreeMap::new(), first_expiry: u64::MAX }
+    }
+}
+
+impl Shard {
+    /// It may have expired.
+    pub(super) fn get(&self, id: RecordId) -> Option<&Slot> {
+        self.slots.get(&id)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (&RecordId, &Slot)> {
+        self.slots.iter()
+    }
+
+    pub(super) fn first_expiry(&self) -> u64 {
+        self.first_expiry
+    }
+
+    pub(super) fn highest_rank(&self) -> Rank {
+        self.large.last_key_value().map_or(Rank::NONE, |((rank, _), _)| *rank)
+    }
+
+    pub(super) fn put(&mut self, write: Write, expiry: u64) {
+        let rank = has_large_response(&write).then(|| Rank::new(&write.value, expiry));
+        if let Some(old) = self.slots.insert(write.id, Slot { value: write.value, expiry }) {
+            self.unrank(write.id, &old);
+        }
+        if let Some(rank) = rank {
+            self.large.insert((rank, write.id), write.brief);
+        }
+        self.first_expiry = self.first_expiry.min(expiry);
+    }
+
+    pub(super) fn remove(&mut self, id: RecordId) {
+        if let Some(old) = self.slots.remove(&id) {
+            self.unrank(id, &old);
+        }
+    }
+
+    fn unrank(&mut self, id: RecordId, old: &Slot) {
+        if old.value.len() >= LARGE {
+            self.large.remove(&(old.rank(), id));
+        }
+    }
+
+    /// Drops the response of the highest rank, if that is at least `lowest`. Returns its record's
+    /// id, and the bytes that this frees.
+    pub(super) fn drop_response(&mut self, lowest: Rank) -> Option<(RecordId, usize)> {
+        let highest = self.large.last_entry().filter(|highest| highest.key().0 >= lowest)?;
+        let ((_, id), brief) = highest.remove_entry();
+        let slot = self.slots.get_mut(&id)?;
+        // A copy, since a slice would keep the whole allocation.
+        let kept = Bytes::copy_from_slice(slot.value.get(..brief)?);
+        let whole = std::mem::replace(&mut slot.value, kept);
+        Some((id, whole.len() - brief))
+    }
+
+    /// Returns what it removed, so that the values can be freed after the shard is unlocked.
+    pub(super) fn remove_expired(&mut self, now: u64, at_most: usize) -> Vec<(RecordId, Slot)> {
+        if now < self.first_expiry {
+            return Vec::new();
+        }
+        let mut first_expiry = u64::MAX;
+        let expired = self.slots.extract_if(|_, slot| {
+            if slot.expiry > now {
+                first_expiry = first_expiry.min(slot.expiry);
+            }
+            slot.expiry <= now
+        });
+        let removed: Vec<_> = expired.take(at_most).collect();
+        for (id, slot) in &removed {
+            self.unrank(*id, slot);
+        }
+        if removed.len() < at_most {
+            self.first_expiry = first_expiry;
+            if self.slots.len() < self.slots.capacity() / 4 {
+                self.slots.shrink_to_fit();
+            }
+        }
+        removed
+    }
+}
