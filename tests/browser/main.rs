@@ -10,7 +10,10 @@ mod repeats;
 mod shop;
 mod visit;
 
+use std::panic::AssertUnwindSafe;
+
 use driver::Browser;
+use futures_util::FutureExt;
 use serde_json::json;
 use testbed::eventually;
 use tokio::sync::Mutex;
@@ -39,11 +42,13 @@ async fn every_case(back_forward_cache: bool) {
         || async { (back_keeps_the_page(&browser).await == back_forward_cache).then_some(()) };
     eventually("the back/forward cache is as asked", as_asked).await;
 
+    let mut failed = Vec::new();
     macro_rules! run {
         ($($case:path),* $(,)?) => {$(
-            println!("{}", stringify!($case));
             browser.start_afresh().await;
-            Box::pin($case(&browser)).await;
+            if AssertUnwindSafe(Box::pin($case(&browser))).catch_unwind().await.is_err() {
+                failed.push(stringify!($case));
+            }
         )*};
     }
     run![
@@ -61,6 +66,7 @@ async fn every_case(back_forward_cache: bool) {
         pages::a_long_name_wraps,
         pages::a_chinese_browser_gets_chinese_throughout,
     ];
+    assert!(failed.is_empty(), "{failed:#?}");
 }
 
 async fn back_keeps_the_page(browser: &Browser) -> bool {
