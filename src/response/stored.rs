@@ -142,6 +142,8 @@ fn take_fields<'a>(answer: &Bytes, mut rest: &'a [u8]) -> Option<(HeaderMap, &'a
 
 #[cfg(test)]
 mod tests {
+    mod fuzz;
+
     use super::*;
 
     const VERSION_ONE: &[u8] = b"\x00\xc9\x01a\x01\xff\x01a\x012\x00\x01t\x02ok\x00body";

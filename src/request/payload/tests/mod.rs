@@ -1,6 +1,7 @@
 //! Both ways: respelled payloads share a digest, and different ones never do.
 
 mod cases;
+mod fuzz;
 mod properties;
 mod vectors;
 
