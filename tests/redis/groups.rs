@@ -12,7 +12,7 @@ use tower_once::store::{RedisStore, RedisStoreBuilder, Store, Write, Written};
 /// How soon after a promotion the store must serve again.
 pub const RECOVERY: Duration = Duration::from_secs(3);
 /// The ACL rules that one server needs, as `docs/redis.md` gives them.
-pub const RECORDS: &str = "~once:* +set +get +getex +del +pttl +eval +evalsha";
+pub const RECORDS: &str = "~once:* +set +get +getex +del +pttl +eval +evalsha +scan +getrange";
 
 /// Has timeouts that a loaded machine does not reach.
 pub fn patient(replica_acks: u16) -> RedisStoreBuilder {

@@ -12,6 +12,7 @@ mod groups;
 mod kit;
 mod orders;
 mod quorum;
+mod scan;
 #[cfg(feature = "redis-sentinel")]
 mod sentinel;
 mod single;

@@ -5,6 +5,7 @@ use std::iter;
 use std::time::Duration;
 
 use axum::Router;
+use redis::aio::{ConnectionManager, ConnectionManagerConfig};
 use testbed::{Redis, eventually};
 use tower_once::store::RedisStore;
 use tower_once::{OnceBuilder, OnceLayer};
@@ -18,6 +19,18 @@ pub const SLACK: Duration = Duration::from_millis(1500);
 
 pub async fn connect(url: impl AsRef<str>) -> RedisStore {
     RedisStore::builder().response_timeout(PATIENT).connect(url).await.unwrap()
+}
+
+pub async fn own_connection(url: impl AsRef<str>) -> RedisStore {
+    RedisStore::from_connection(manager(url).await).await.unwrap()
+}
+
+pub async fn manager(url: impl AsRef<str>) -> ConnectionManager {
+    let config = ConnectionManagerConfig::new()
+        .set_connection_timeout(Some(PATIENT))
+        .set_response_timeout(Some(PATIENT));
+    let client = redis::Client::open(url.as_ref()).unwrap();
+    ConnectionManager::new_with_config(client, config).await.unwrap()
 }
 
 pub fn once(store: RedisStore) -> OnceBuilder<RedisStore> {

@@ -16,6 +16,8 @@ use crate::RecordId;
 use crate::store::{Entry, StoreError, Write, Written, millis};
 
 const PREFIX: &[u8] = b"once:";
+/// Matches every key that starts with the prefix, which has no wildcard of its own.
+pub(super) const PATTERN: &str = "once:*";
 const KEY_LEN: usize = PREFIX.len() + 64;
 /// Room for a command's name, digest, key and numbers.
 const OVERHEAD: usize = 160;
@@ -90,6 +92,14 @@ impl Key {
         prefix.copy_from_slice(PREFIX);
         hex::encode_to_slice(id.as_bytes(), digits).expect("32 bytes are 64 digits");
         Self(key)
+    }
+
+    /// The record that has this key, if any has.
+    pub(super) fn parse(key: &[u8]) -> Option<RecordId> {
+        let digits = key.strip_prefix(PREFIX)?;
+        let mut id = [0; 32];
+        hex::decode_to_slice(digits, &mut id).ok()?;
+        (!digits.iter().any(u8::is_ascii_uppercase)).then_some(RecordId::from_bytes(id))
     }
 
     pub(super) fn as_bytes(&self) -> &[u8] {

@@ -38,6 +38,25 @@ pub(super) fn is_syntax_error(reply: &Value) -> bool {
     matches!(reply, Value::ServerError(error) if error.details() == Some("syntax error"))
 }
 
+/// Whether the reply is how a server answers a command that it does not have.
+pub(super) fn is_unknown_command(reply: &Value) -> bool {
+    says(reply, &["unknown command", "unknown redis command", "unsupported command"])
+}
+
+/// Whether the reply is a cluster's way to say that this node cannot serve the key now.
+pub(super) fn is_redirect(reply: &Value) -> bool {
+    ["MOVED", "ASK", "TRYAGAIN", "CLUSTERDOWN"].iter().any(|code| has_code(reply, code))
+}
+
+/// Whether the reply is an error with one of these phrases, in any letter case.
+fn says(reply: &Value, phrases: &[&str]) -> bool {
+    let Value::ServerError(error) = reply else {
+        return false;
+    };
+    let text = format!("{} {}", error.code(), error.details().unwrap_or_default()).to_lowercase();
+    phrases.iter().any(|phrase| text.contains(phrase))
+}
+
 /// The error for a reply that is not the one asked for.
 pub(super) fn of_reply(reply: Value) -> StoreError {
     let (kind, message) = if has_code(&reply, "OOM") {

@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::Task;
 use super::endpoint::{Driver, Endpoint};
 use super::failure::{self, refused};
+use super::pipeline;
 use super::server::Role;
 use crate::store::StoreError;
 
@@ -43,7 +44,8 @@ struct Shared {
 enum State {
     /// An attempt that is likely to succeed is under way, so calls wait for it.
     Dialing,
-    Up(MultiplexedConnection),
+    /// The number tells this connection from every other.
+    Up(MultiplexedConnection, u64),
     Down(StoreError),
 }
 
@@ -67,6 +69,10 @@ impl Link {
 
     /// The current connection. While there is none, the error says why.
     pub(super) async fn connection(&self) -> Result<MultiplexedConnection, StoreError> {
+        Ok(self.numbered().await?.0)
+    }
+
+    async fn numbered(&self) -> Result<(MultiplexedConnection, u64), StoreError> {
         let settled = self.shared.state.borrow().settled();
         match settled {
             Some(settled) => settled,
@@ -74,7 +80,7 @@ impl Link {
         }
     }
 
-    async fn dialed(&self) -> Result<MultiplexedConnection, StoreError> {
+    async fn dialed(&self) -> Result<(MultiplexedConnection, u64), StoreError> {
         let mut states = self.shared.state.subscribe();
         let state = states.wait_for(|state| !matches!(state, State::Dialing)).await;
         state.ok().and_then(|state| state.settled()).unwrap_or_else(|| Err(self.shared.closed()))
@@ -88,18 +94,15 @@ impl Link {
         Ok(reply)
     }
 
-    /// Sends commands with no other between them, and gives the reply to the last.
-    #[cfg(feature = "redis-cluster")]
-    pub(super) async fn send_together(&self, commands: Vec<Cmd>) -> Result<Value, StoreError> {
-        let mut pipeline = redis::Pipeline::with_capacity(commands.len());
-        for command in commands {
-            pipeline.add_command(command);
-        }
-        let mut connection = self.connection().await?;
-        let replies = connection.send_packed_commands(&pipeline, 0, pipeline.len()).await;
-        let reply = replies.map_err(failure::unanswered)?.pop().ok_or_else(failure::unreadable)?;
-        self.note(&reply);
-        Ok(reply)
+    /// Sends commands with no other between them. Gives the connection's number, and each reply.
+    pub(super) async fn exchange(
+        &self,
+        commands: Vec<Cmd>,
+    ) -> Result<(u64, Vec<Value>), StoreError> {
+        let (mut connection, number) = self.numbered().await?;
+        let replies = pipeline::exchange(&mut connection, commands).await?;
+        replies.iter().for_each(|reply| self.note(reply));
+        Ok((number, replies))
     }
 
     #[cfg(feature = "redis-cluster")]
@@ -126,10 +129,10 @@ impl Drop for Link {
 }
 
 impl State {
-    fn settled(&self) -> Option<Result<MultiplexedConnection, StoreError>> {
+    fn settled(&self) -> Option<Result<(MultiplexedConnection, u64), StoreError>> {
         match self {
             Self::Dialing => None,
-            Self::Up(connection) => Some(Ok(connection.clone())),
+            Self::Up(connection, number) => Some(Ok((connection.clone(), *number))),
             Self::Down(error) => Some(Err(error.clone())),
         }
     }
@@ -148,7 +151,7 @@ impl Shared {
                     if was_lost {
                         tracing::info!(server, "connected to Redis again");
                     }
-                    self.state.send_replace(State::Up(connection.clone()));
+                    self.state.send_replace(State::Up(connection.clone(), rand::random()));
                     self.serve(connection, driver).await;
                     tracing::warn!(server, "lost the connection to Redis");
                     was_lost = true;

@@ -9,9 +9,11 @@ mod failure;
 mod link;
 mod node;
 mod own;
+mod pipeline;
 mod quorum;
 mod replication;
 mod route;
+mod scan;
 #[cfg(feature = "redis-sentinel")]
 mod sentinel;
 mod server;

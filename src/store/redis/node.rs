@@ -62,6 +62,14 @@ impl Node {
         Self { _check: Some(check), ..self }
     }
 
+    /// Sends commands of a scan. Gives the connection's number, and each reply.
+    pub(super) async fn exchange(
+        &self,
+        commands: Vec<Cmd>,
+    ) -> Result<(u64, Vec<Value>), StoreError> {
+        self.link.exchange(commands).await
+    }
+
     pub(super) async fn send(&self, command: &Cmd, is_claim: bool) -> Result<Value, StoreError> {
         match &self.replicator {
             Some(replicator) if is_claim => replicator.send(vec![command.clone()]).await,
@@ -81,7 +89,7 @@ impl Node {
         let commands = vec![redis::cmd("ASKING"), command.clone()];
         match &self.replicator {
             Some(replicator) if is_claim => replicator.send(commands).await,
-            _ => self.link.send_together(commands).await,
+            _ => self.link.exchange(commands).await?.1.pop().ok_or_else(super::failure::unreadable),
         }
     }
 

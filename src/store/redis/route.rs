@@ -18,6 +18,14 @@ pub(super) enum Route {
     Own(Box<dyn Own>),
 }
 
+/// A primary that a scan walks.
+pub(super) enum Shard {
+    Only,
+    /// A cluster's node, by its first slot and its address.
+    #[cfg(feature = "redis-cluster")]
+    Of(u16, super::endpoint::Address),
+}
+
 impl Route {
     /// Sends one command. The server's errors are replies.
     pub(super) async fn send(
@@ -36,9 +44,48 @@ impl Route {
         }
     }
 
+    /// The primaries, and a number that changes when records move between them.
+    pub(super) async fn shards(&self) -> Result<(u64, Vec<Shard>), StoreError> {
+        match self {
+            #[cfg(feature = "redis-cluster")]
+            Self::Cluster(cluster) => cluster.shards().await,
+            #[cfg(feature = "redis-cluster")]
+            Self::Own(connection) if connection.is_cluster() => {
+                use super::cluster::slots;
+                // The connection finds a node by its slot, so a host that is left out stays out.
+                let asked = super::endpoint::Address::Tcp(String::new(), 0);
+                slots::shards(connection.send(&slots::question()).await?, &asked)
+            }
+            _ => Ok((0, vec![Shard::Only])),
+        }
+    }
+
+    /// Sends commands to one primary. Gives each reply, after a number for the connection if it is
+    /// the store's own.
+    pub(super) async fn exchange(
+        &self,
+        shard: &Shard,
+        commands: Vec<Cmd>,
+    ) -> Result<(Option<u64>, Vec<Value>), StoreError> {
+        let (number, replies) = match self {
+            Self::Single(node) => node.exchange(commands).await?,
+            #[cfg(feature = "redis-sentinel")]
+            Self::Sentinel(sentinel) => sentinel.usable_primary()?.exchange(commands).await?,
+            #[cfg(feature = "redis-cluster")]
+            Self::Cluster(cluster) => match shard {
+                Shard::Of(_, address) => cluster.node(address).exchange(commands).await?,
+                Shard::Only => return Err(super::failure::unreadable()),
+            },
+            Self::Own(connection) => {
+                return Ok((None, connection.exchange(shard, commands).await?));
+            }
+        };
+        Ok((Some(number), replies))
+    }
+
     /// Whether an error reply can be to the second copy of a command whose first has landed.
     pub(super) fn resends(&self) -> bool {
-        matches!(self, Self::Own(connection) if connection.resends())
+        matches!(self, Self::Own(connection) if connection.is_cluster())
     }
 }
 

@@ -13,7 +13,9 @@ use super::own::Own;
 use super::route::Route;
 use super::{RedisConnection, RedisStoreBuilder, failure, server};
 use crate::RecordId;
-use crate::store::{Entry, Store, StoreError, StoreErrorKind, StoreFuture, Write, Written};
+use crate::store::{
+    Entry, Page, Scan, Store, StoreError, StoreErrorKind, StoreFuture, Write, Written,
+};
 
 /// Records in Redis 6.2 or later, or in Valkey. Clones share their connections.
 ///
@@ -209,6 +211,10 @@ impl Store for RedisStore {
             let written = self.0.swap(&key, &expected, &write).await;
             self.0.finish(&key, &write, written).await
         })
+    }
+
+    fn scan(&self, scan: Scan) -> StoreFuture<'_, Page> {
+        Box::pin(async move { super::scan::page(self, &self.0.route, &scan).await })
     }
 }
 

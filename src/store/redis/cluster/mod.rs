@@ -3,7 +3,7 @@
 //! A command is sent again only after a redirect, which says that it changed nothing. So an error
 //! means here what it means on one server.
 
-mod slots;
+pub(super) mod slots;
 mod survey;
 
 use std::collections::{HashMap, HashSet};
@@ -25,6 +25,7 @@ use super::endpoint::{Address, Endpoint};
 use super::failure::{self, refused};
 use super::link::FIRST_DIAL;
 use super::node::{Node, Settings};
+use super::route::Shard;
 use super::server::Role;
 use crate::store::StoreError;
 
@@ -101,6 +102,17 @@ impl Cluster {
             shared.is_stale.store(true, Ordering::Relaxed);
         }
         Ok(reply)
+    }
+
+    /// The primaries as the cluster names them now, since an idle store's map can be out of date.
+    pub(super) async fn shards(&self) -> Result<(u64, Vec<Shard>), StoreError> {
+        let node = self.shared.map.read().owner(0)?;
+        let reply = node.send(&slots::question(), false).await?;
+        slots::shards(reply, node.endpoint().address())
+    }
+
+    pub(super) fn node(&self, address: &Address) -> Arc<Node> {
+        self.shared.node(address.clone())
     }
 
     pub(super) fn seed(&self) -> &Endpoint {

@@ -1,9 +1,14 @@
 //! Which node holds which keys, as the cluster's replies tell it.
 
-use redis::Value;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
+use redis::{Cmd, Value};
+
+use crate::store::StoreError;
 use crate::store::redis::command::Key;
 use crate::store::redis::endpoint::Address;
+use crate::store::redis::failure::{self, refused};
+use crate::store::redis::route::Shard;
 
 const SLOTS: u16 = 16_384;
 
@@ -19,6 +24,34 @@ pub(super) struct Range {
     pub(super) last: u16,
     pub(super) primary: Address,
     pub(super) replicas: Vec<Address>,
+}
+
+/// Asks a node for its map.
+pub(in crate::store::redis) fn question() -> Cmd {
+    redis::cmd("CLUSTER").arg("SLOTS").take()
+}
+
+/// The primaries in a reply to `CLUSTER SLOTS`, in the order of their slots. The number changes
+/// when a slot moves, and not in a failover.
+pub(in crate::store::redis) fn shards(
+    reply: Value,
+    asked: &Address,
+) -> Result<(u64, Vec<Shard>), StoreError> {
+    if matches!(reply, Value::ServerError(_)) {
+        return Err(failure::of_reply(reply));
+    }
+    let ranges = ranges(&reply, asked)
+        .ok_or_else(|| refused("the Redis cluster does not name a primary for every slot"))?;
+    let (mut layout, mut shards) = (DefaultHasher::new(), Vec::new());
+    for Range { first, primary, .. } in ranges {
+        let is_same = |shard: &Shard| matches!(shard, Shard::Of(_, known) if *known == primary);
+        let place = shards.iter().position(is_same).unwrap_or_else(|| {
+            shards.push(Shard::Of(first, primary));
+            shards.len() - 1
+        });
+        (first, place).hash(&mut layout);
+    }
+    Ok((layout.finish(), shards))
 }
 
 /// The ranges in a reply to `CLUSTER SLOTS`, in order, if they hold every slot once.

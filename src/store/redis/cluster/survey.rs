@@ -46,7 +46,7 @@ async fn ask(node: &Endpoint, patience: Duration) -> Result<Vec<Range>, StoreErr
     let link = Link::open(node.clone(), Role::Any, patience);
     // So a missing permission shows at connect, and not at the first migration.
     query(&link, &redis::cmd("ASKING")).await?;
-    let reply = query(&link, redis::cmd("CLUSTER").arg("SLOTS")).await?;
+    let reply = query(&link, &slots::question()).await?;
     slots::ranges(&reply, node.address())
         .ok_or_else(|| refused(format!("Redis at {node} does not name a primary for every slot")))
 }

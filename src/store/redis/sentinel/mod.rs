@@ -65,7 +65,7 @@ impl Sentinel {
         Arc::clone(&self.current.read().node)
     }
 
-    fn usable_primary(&self) -> Result<Arc<Node>, StoreError> {
+    pub(super) fn usable_primary(&self) -> Result<Arc<Node>, StoreError> {
         let current = self.current.read();
         if current.paused_until.is_some_and(|end| Instant::now() < end) {
             return Err(refused("Sentinel is replacing the Redis primary"));
