@@ -5,7 +5,9 @@ use std::future::pending;
 use std::sync::Arc;
 
 use super::lease::{Lease, Signal};
-use super::{Claim, Kind, Subject, Unit};
+use super::run::{InnerLocks, Run};
+use super::terms::Kind;
+use super::transaction::RunTransaction;
 use crate::RecordId;
 use crate::digest::{self, Digest};
 
@@ -21,40 +23,40 @@ pub struct Attempt {
     earlier_run_in_doubt: bool,
     /// Whether it describes a submit, and not just the holder of a lock.
     pub(crate) is_submit: bool,
-    pub(super) lease: Option<Arc<Lease>>,
-    pub(crate) unit: Option<Arc<Unit>>,
+    pub(crate) lease: Option<Arc<Lease>>,
+    pub(crate) transaction: Option<(Arc<RunTransaction>, InnerLocks)>,
 }
 
 impl Attempt {
-    /// `claim` is `None` for a run that bypasses the store.
+    /// `run` is `None` for a request that bypasses the store.
     pub(crate) fn new(
         kind: Kind,
-        subject: &Subject,
+        record_id: RecordId,
+        payload: Option<Digest>,
         key: Option<&str>,
-        claim: Option<&Claim>,
+        run: Option<&Run>,
     ) -> Self {
-        let lease = claim.map(|claim| Arc::clone(&claim.lease));
+        let submit = run.map(|run| &run.lease.submit);
         let mut series = Digest::default();
         match kind {
-            Kind::Key | Kind::Token => series = subject.payload.unwrap_or_default(),
-            Kind::Content | Kind::Lock => series[..16].copy_from_slice(
-                &lease.as_ref().map_or_else(rand::random, |lease| lease.bid.submit.series),
-            ),
+            Kind::Key | Kind::Token => series = payload.unwrap_or_default(),
+            Kind::Content | Kind::Lock => series[..16]
+                .copy_from_slice(&submit.map_or_else(rand::random, |submit| submit.series)),
         }
         Self {
-            record_id: subject.id,
+            record_id,
             key: key.map(str::to_owned),
             series,
-            earlier_run_in_doubt: lease.as_ref().is_some_and(|lease| lease.bid.submit.doubtful),
+            earlier_run_in_doubt: submit.is_some_and(|submit| submit.doubtful),
             is_submit: kind != Kind::Lock,
-            lease,
-            unit: claim.and_then(Claim::unit),
+            lease: run.map(|run| Arc::clone(&run.lease)),
+            transaction: run.and_then(|run| run.transaction.clone()),
         }
     }
 
     /// Adds a lock to this attempt, and holds it until the attempt's transaction has ended.
-    pub(crate) fn holding(self, lock: &mut Claim) -> Self {
-        lock.outlasts = self.unit.clone();
+    pub(crate) fn holding(self, lock: &mut Run) -> Self {
+        lock.outlasts = self.transaction.as_ref().map(|(_, locks)| Arc::clone(locks));
         Self { lease: Some(Arc::clone(&lock.lease)), ..self }
     }
 

@@ -1,116 +1,132 @@
-//! The right to run, as a value.
+//! How a submit gets a run or a verdict: ask the machine, call the store, and repeat.
 
-use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
-use futures_util::future::BoxFuture;
-use pin_project_lite::pin_project;
+use bytes::Bytes;
+use tokio::time::Instant;
 
-use super::lease::{Lease, Signal};
-use super::settle::Settlement;
-use super::{Ending, Engine, Kind, Unit};
+use super::lease::{Lease, valid_until};
+use super::machine::{self, Claimed, Found, Hold, Next, Prior, Verdict};
+use super::run::Run;
+use super::shared::Engine;
+use super::tasks::Caller;
+use super::terms::Kind;
+use super::waiting::BeforeWaiting;
+use crate::RecordId;
+use crate::digest::Digest;
+use crate::store::{StoreError, StoreErrorKind};
 
-/// A record that was won. It is renewed until settled, and ends as `Unknown` if dropped.
-pub(crate) struct Claim {
-    pub(super) lease: Arc<Lease>,
-    /// A transaction that must end before this claim does.
-    pub(super) outlasts: Option<Arc<Unit>>,
-    settled: bool,
+/// A record that changes under every one of this many calls has others busy with it.
+const MAX_CALLS: usize = 12;
+
+/// The record that a submit asks for.
+pub(crate) struct Subject {
+    pub(crate) id: RecordId,
+    /// Compared with the record's, where both have one.
+    pub(crate) payload: Option<Digest>,
+    /// The lease of a layer around this one.
+    pub(crate) outer: Option<Arc<Lease>>,
 }
 
-/// Why a handler gave no result.
-pub(crate) enum Interrupted {
-    Panic(Box<dyn Any + Send>),
-    Overrun,
-}
-
-impl Claim {
-    pub(super) fn new(lease: Arc<Lease>) -> Self {
-        let shared = &lease.engine.shared;
-        shared.background.begin();
-        shared.watchdog.watch(&lease);
-        Self { lease, outlasts: None, settled: false }
-    }
-
-    pub(crate) fn record_id(&self) -> crate::RecordId {
-        self.lease.id
-    }
-
-    /// The record that an unknown ending leaves in doubt. For a lock inside a submit that is the
-    /// submit's, and there is none if a transaction rolls back.
-    pub(crate) fn record_in_doubt(&self) -> Option<crate::RecordId> {
-        let submit = self.lease.with_outer().find(|lease| lease.engine.kind() != Kind::Lock);
-        let lease = submit.unwrap_or(&self.lease);
-        (!lease.bid.submit.transactional).then_some(lease.id)
-    }
-
-    pub(crate) fn engine(&self) -> &Arc<Engine> {
-        &self.lease.engine
-    }
-
-    /// Runs `work` until it ends, panics or passes `max_run`.
-    pub(crate) fn supervise<F: Future>(&self, work: F) -> Supervised<'_, F> {
-        Supervised { work, lease: &self.lease, overrun: None }
-    }
-
-    /// Writes how the run ended, or leaves that to the transaction which this claim outlasts.
-    pub(crate) fn settle(mut self, ending: Ending) -> impl Future<Output = ()> {
-        let now = match self.outlasts.take() {
-            Some(unit) => unit.defer(self, ending),
-            None => Some((self, ending)),
-        };
-        let mut now = now.map(|(mut claim, ending)| (claim.conclude(&ending), claim));
-        async move {
-            if let Some((settlement, _)) = &mut now {
-                settlement.write_or_retry().await;
+impl Engine {
+    /// Claims the record, waiting as long as the terms allow for a run that holds it.
+    pub(crate) async fn claim(
+        self: &Arc<Self>,
+        subject: &Subject,
+        caller: &Caller,
+        before_waiting: BeforeWaiting<'_>,
+    ) -> Result<Run, Verdict> {
+        if self.terms.wait.is_zero() {
+            return self.claim_now(subject, caller, false).await;
+        }
+        // Boxed, so that a request which cannot wait has a smaller future.
+        Box::pin(async {
+            let mut place = self.shared.queues.join((subject.id, subject.payload), &self.terms);
+            let _turn = place.turn(before_waiting).await?;
+            loop {
+                match self.claim_now(subject, caller, place.has_waited).await {
+                    Err(Verdict::Running)
+                        if Instant::now() < place.deadline && !caller.has_left() =>
+                    {
+                        place.pause(before_waiting).await?;
+                    }
+                    claimed @ (Ok(_) | Err(Verdict::Running)) => return claimed,
+                    Err(verdict) => return Err(place.share(verdict)),
+                }
             }
-        }
+        })
+        .await
     }
 
-    pub(super) fn conclude(&mut self, ending: &Ending) -> Settlement {
-        self.settled = true;
-        self.lease.end();
-        if matches!(ending, Ending::Unknown) {
-            self.lease.report_doubt();
+    /// `seen_taken` starts with a read, which is all that a poll needs.
+    async fn claim_now(
+        self: &Arc<Self>,
+        subject: &Subject,
+        caller: &Caller,
+        mut seen_taken: bool,
+    ) -> Result<Run, Verdict> {
+        let reads_first = seen_taken || self.terms.kind == Kind::Token;
+        let mut next = if reads_first { Next::Read } else { Next::Claim(None) };
+        let mut found = None;
+        for _ in 0..MAX_CALLS {
+            let failed = move |error| {
+                if seen_taken { Verdict::Withheld(error) } else { Verdict::Unavailable(error) }
+            };
+            seen_taken = true;
+            found = match next {
+                Next::Refuse(verdict) => return Err(verdict),
+                Next::Read => self.read(subject.id).await.map_err(failed)?,
+                Next::Probe => {
+                    let in_transaction = Some(self.probe(subject.id).await.map_err(failed)?);
+                    found.map(|found| Found { in_transaction, ..found })
+                }
+                Next::Claim(_)
+                    if self.shared.tasks.detached() >= self.terms.limits.max_detached =>
+                {
+                    let message = "the background work has reached `max_detached`";
+                    let error = StoreError::new(StoreErrorKind::Refused, message);
+                    return Err(Verdict::Withheld(error));
+                }
+                Next::Claim(prior) => {
+                    caller.set_claiming(true);
+                    let sent = self.send_claim(subject, prior.as_deref()).await;
+                    caller.set_claiming(matches!(sent, Ok(Ok(_))));
+                    match sent.map_err(failed)? {
+                        Ok(run) => return Ok(run),
+                        Err(value) => value.map(Found::by_write),
+                    }
+                }
+            };
+            next = machine::meet(&self.terms, subject.payload, found.as_ref());
         }
-        self.lease.settlement(ending)
+        Err(Verdict::Running)
     }
-}
 
-impl Drop for Claim {
-    fn drop(&mut self) {
-        if !self.settled {
-            self.conclude(&Ending::Unknown).in_background();
-        }
-        self.lease.engine.shared.background.finish();
-    }
-}
-
-pin_project! {
-    pub(crate) struct Supervised<'a, F> {
-        #[pin]
-        work: F,
-        lease: &'a Lease,
-        // Made only once the work has to wait.
-        overrun: Option<BoxFuture<'a, ()>>,
-    }
-}
-
-impl<F: Future> Future for Supervised<'_, F> {
-    type Output = Result<F::Output, Interrupted>;
-
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let this = self.project();
-        let poll =
-            catch_unwind(AssertUnwindSafe(|| this.work.poll(cx))).map_err(Interrupted::Panic)?;
-        if poll.is_ready() {
-            return poll.map(Ok);
-        }
-        let overrun =
-            this.overrun.get_or_insert_with(|| Box::pin(this.lease.wait_for_any(Signal::Overrun)));
-        overrun.as_mut().poll(cx).map(|()| Err(Interrupted::Overrun))
+    /// If the claim loses, gives what the record holds instead.
+    async fn send_claim(
+        self: &Arc<Self>,
+        subject: &Subject,
+        prior: Option<&Prior>,
+    ) -> Result<Result<Run, Option<Bytes>>, StoreError> {
+        let owner = rand::random::<u128>().to_le_bytes();
+        let (hold, swap) = Hold::claim(&self.terms, subject.id, subject.payload, owner, prior);
+        let sent = Instant::now();
+        let claimed = self.write(swap).await.map(|written| {
+            hold.after_claim(written, || Instant::now() >= valid_until(sent, hold.lease))
+        });
+        let error = match claimed {
+            Ok(Claimed::Won) => {
+                return Ok(Ok(Run::new(Lease::new(self, hold, sent, subject.outer.clone()))));
+            }
+            Ok(Claimed::Lost(value)) => return Ok(Err(value)),
+            Ok(Claimed::TooLate) => {
+                StoreError::new(StoreErrorKind::Uncertain, "making the claim used up its lease")
+            }
+            Err(error) if error.kind() == StoreErrorKind::Uncertain => error,
+            Err(error) => return Err(error),
+        };
+        let withdrawal = hold.withdraw(&self.terms, prior, sent.elapsed());
+        Lease::new(self, hold, sent, None).settle_in_background(withdrawal);
+        Err(error)
     }
 }

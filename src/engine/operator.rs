@@ -1,29 +1,14 @@
-//! Looking at a record, and settling one that is in doubt.
+//! What is done to a record from outside a run: inspecting it, resolving it, issuing a token.
 
 use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::record::{FREE_LIFETIME, Record, State, Submit};
-use super::{Answer, Engine, FOREVER};
+use super::machine::{self, Answer, Found, RecordState};
+use super::record::Record;
+use super::shared::Engine;
 use crate::RecordId;
-use crate::store::{Entry, StoreError, Write, Written};
-
-/// Where a record is in its life.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum RecordState {
-    /// It never existed, or has expired.
-    Absent,
-    /// The next submit runs: an earlier one had no effect, or it is an unspent token.
-    Free,
-    /// A run holds it.
-    Pending,
-    /// A run has finished.
-    Done,
-    /// A run may have taken effect, or this release cannot read the value.
-    InDoubt,
-}
+use crate::store::{StoreError, Written};
 
 /// A record could not be resolved.
 #[derive(Debug, thiserror::Error)]
@@ -43,13 +28,12 @@ pub enum ResolveError {
     Store(#[from] StoreError),
 }
 
-pub(crate) struct Sighting {
+pub(crate) struct Inspected {
     pub(crate) state: RecordState,
     pub(crate) time_left: Duration,
     /// Empty unless the record is done.
     pub(crate) answer: Bytes,
-    value: Bytes,
-    submit: Option<Submit>,
+    found: Option<Found>,
 }
 
 impl Engine {
@@ -58,33 +42,28 @@ impl Engine {
         &self,
         id: RecordId,
         readable: fn(&Bytes) -> bool,
-    ) -> Result<Sighting, StoreError> {
-        let entry = self.read(id).await?;
-        let absent = entry.is_none();
-        let Entry { value, ttl } = entry.unwrap_or(Entry::new(Bytes::new(), Duration::ZERO));
-        let record = Record::decode(&value);
-        let answer = record.map(|(_, answer)| value.slice_ref(answer)).unwrap_or_default();
-        let (state, submit) = match record.map(|(record, _)| record.state) {
-            None if absent => (RecordState::Absent, None),
-            Some(State::Free { .. }) => (RecordState::Free, None),
-            // A lock's cooldown can have no answer.
-            Some(State::Done { .. }) if answer.is_empty() || readable(&answer) => {
-                (RecordState::Done, None)
+    ) -> Result<Inspected, StoreError> {
+        let (mut state, mut answer) = (RecordState::Absent, Bytes::new());
+        let mut found = self.read(id).await?;
+        if let Some(found) = &mut found {
+            state = self.state_of(id, found).await?;
+            if let (RecordState::Done, Some((_, rest))) = (state, Record::decode(&found.value)) {
+                answer = found.value.slice_ref(rest);
             }
-            None | Some(State::Done { .. }) => (RecordState::InDoubt, None),
-            Some(State::InDoubt { submit }) => (RecordState::InDoubt, Some(submit)),
-            Some(State::Pending { submit, .. }) => {
-                let alive = !submit.has_lapsed(ttl)
-                    || (submit.transactional && self.in_transaction(id).await?);
-                let state = match (alive, submit.transactional && !submit.doubtful) {
-                    (true, _) => RecordState::Pending,
-                    (false, true) => RecordState::Free,
-                    (false, false) => RecordState::InDoubt,
-                };
-                (state, Some(submit))
-            }
-        };
-        Ok(Sighting { state, time_left: ttl, answer, value, submit })
+        }
+        // A lock's cooldown can have no answer.
+        if !answer.is_empty() && !readable(&answer) {
+            state = RecordState::InDoubt;
+        }
+        let time_left = found.as_ref().and_then(|found| found.time_left).unwrap_or_default();
+        Ok(Inspected { state, time_left, answer, found })
+    }
+
+    async fn state_of(&self, id: RecordId, found: &mut Found) -> Result<RecordState, StoreError> {
+        if machine::state_of(found).is_none() {
+            found.in_transaction = Some(self.probe(id).await?);
+        }
+        Ok(machine::state_of(found).unwrap_or(RecordState::InDoubt))
     }
 
     /// Settles a record in doubt as done with `answer`, or as free if there is none.
@@ -94,31 +73,24 @@ impl Engine {
         answer: Option<Answer>,
         readable: fn(&Bytes) -> bool,
     ) -> Result<(), ResolveError> {
-        let Sighting { state, value: seen, submit, .. } = self.inspect(id, readable).await?;
-        if state != RecordState::InDoubt {
-            return Err(ResolveError::NotInDoubt(state));
-        }
-        let owner = rand::random();
-        let (state, ttl) = match answer {
-            Some(_) => (
-                State::Done { payload: submit.and_then(|submit| submit.payload) },
-                submit
-                    .filter(|submit| !submit.transactional && submit.retention_ms > 0)
-                    .map_or(self.terms.retention, |submit| submit.retention().min(FOREVER)),
-            ),
-            None => (
-                State::Free { series: submit.map_or(owner, |submit| submit.series) },
-                FREE_LIFETIME,
-            ),
-        };
-        let took_effect = answer.is_some();
-        let value = Record { owner, state }.encode(&answer.unwrap_or_default().bytes);
-        match self.swap(seen, Write::new(id, value.clone(), ttl)).await? {
+        let Inspected { state, found, .. } = self.inspect(id, readable).await?;
+        let found = found.filter(|_| state == RecordState::InDoubt);
+        let found = found.ok_or(ResolveError::NotInDoubt(state))?;
+        let answer = answer.as_ref().map(|answer| &answer.bytes[..]);
+        let swap = machine::resolve(&self.terms, id, &found, rand::random(), answer);
+        let sent = swap.write.value.clone();
+        match self.write(swap).await? {
             Written::Applied => {}
-            Written::Found(found) if found == value => {}
+            Written::Found(found) if found == sent => {}
             _ => return Err(ResolveError::Changed),
         }
-        tracing::info!(record_id = %id, took_effect, "the record was resolved");
+        tracing::info!(record_id = %id, took_effect = answer.is_some(), "the record was resolved");
         Ok(())
+    }
+
+    /// Makes a token's record claimable for `lifetime`.
+    pub(crate) async fn issue(&self, id: RecordId, lifetime: Duration) -> Result<(), StoreError> {
+        // The id is new and random, so whatever is found is a copy of this very write.
+        self.write(machine::issue(id, rand::random(), lifetime)).await.map(drop)
     }
 }

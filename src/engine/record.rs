@@ -10,24 +10,24 @@ use serde::{Deserialize, Serialize};
 use crate::digest::Digest;
 
 const FORMAT_VERSION: u8 = 1;
-/// No version and record take more room than this.
+/// No version and record are longer than this.
 const MAX_ENCODED: usize = 96;
 
 /// How long a free value stays to block a late copy of the claim that it replaced.
-pub(super) const FREE_LIFETIME: Duration = Duration::from_mins(5);
+pub(crate) const FREE_LIFETIME: Duration = Duration::from_mins(5);
 
 /// A random name for one attempt to claim.
-pub(super) type Owner = [u8; 16];
+pub(crate) type Owner = [u8; 16];
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Record {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Record {
     #[serde(with = "serde_bytes")]
-    pub(super) owner: Owner,
-    pub(super) state: State,
+    pub(crate) owner: Owner,
+    pub(crate) state: State,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) enum State {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum State {
     /// `renewals` makes each value new, so a takeover that saw a lapsed lease loses to a renewal.
     Pending {
         submit: Submit,
@@ -49,26 +49,26 @@ pub(super) enum State {
 }
 
 /// What other instances, whose settings may differ, need to know of an unfinished submit.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Submit {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Submit {
     #[serde(with = "serde_bytes")]
-    pub(super) payload: Option<Digest>,
+    pub(crate) payload: Option<Digest>,
     /// The first owner in this series of retries.
     #[serde(with = "serde_bytes")]
-    pub(super) series: Owner,
+    pub(crate) series: Owner,
     /// How long the record outlives its lease.
-    pub(super) retention_ms: u64,
-    pub(super) transactional: bool,
+    pub(crate) retention_ms: u64,
+    pub(crate) transactional: bool,
     /// An earlier run may have taken effect.
-    pub(super) doubtful: bool,
+    pub(crate) doubtful: bool,
 }
 
 impl Submit {
-    pub(super) fn retention(&self) -> Duration {
+    pub(crate) fn retention(&self) -> Duration {
         Duration::from_millis(self.retention_ms)
     }
 
-    pub(super) fn has_lapsed(&self, time_left: Duration) -> bool {
+    pub(crate) fn has_lapsed(&self, time_left: Duration) -> bool {
         time_left < self.retention()
     }
 }
@@ -85,6 +85,13 @@ impl AsRef<[u8]> for Head {
 }
 
 impl Record {
+    pub(crate) fn submit(&self) -> Option<Submit> {
+        match self.state {
+            State::Pending { submit, .. } | State::InDoubt { submit } => Some(submit),
+            State::Done { .. } | State::Free { .. } => None,
+        }
+    }
+
     fn head(&self) -> Head {
         let mut bytes = [0; MAX_ENCODED];
         // The buffer always suffices. If it did not, the empty value would read as in doubt.
@@ -93,7 +100,7 @@ impl Record {
         Head { bytes, length }
     }
 
-    pub(super) fn encode(&self, answer: &[u8]) -> Bytes {
+    pub(crate) fn encode(&self, answer: &[u8]) -> Bytes {
         if answer.is_empty() {
             // One allocation, where a vector that is shared takes two.
             return Bytes::from_owner(self.head());
@@ -102,7 +109,7 @@ impl Record {
     }
 
     /// The record and its answer, or `None` for a value that this release cannot read.
-    pub(super) fn decode(value: &[u8]) -> Option<(Self, &[u8])> {
+    pub(crate) fn decode(value: &[u8]) -> Option<(Self, &[u8])> {
         postcard::take_from_bytes(value.strip_prefix(&[FORMAT_VERSION])?).ok()
     }
 }

@@ -50,6 +50,7 @@ pub(crate) struct Terms {
     pub(crate) retention: Duration,
     pub(crate) wait: Duration,
     pub(crate) on_doubt: OnDoubt,
+    pub(crate) transactional: bool,
     pub(crate) limits: Limits,
 }
 

@@ -9,7 +9,7 @@ use http::Response;
 use pin_project_lite::pin_project;
 
 use crate::Body;
-use crate::engine::{Detachable, Shared, Tether};
+use crate::engine::{Caller, Detachable, Shared};
 
 pin_project! {
     /// The response future of both layers, around the inner service's future `F`, response body
@@ -38,12 +38,12 @@ impl<F, B, E> ResponseFuture<F, B, E> {
     pub(crate) fn guarded<W>(
         layer: &'static str,
         shared: &Arc<Shared>,
-        work: impl FnOnce(Arc<Tether>) -> W,
+        work: impl FnOnce(Arc<Caller>) -> W,
     ) -> Self
     where
         W: Future<Output = Result<Response<Body<B>>, E>> + Send + 'static,
     {
-        Self { kind: Kind::Guarded { work: Detachable::new(layer, shared, work) } }
+        Self { kind: Kind::Guarded { work: Detachable::new(layer, &shared.tasks, work) } }
     }
 }
 

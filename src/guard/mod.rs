@@ -10,7 +10,7 @@ mod settings;
 
 pub use future::ResponseFuture;
 pub(crate) use handler::Handler;
-pub(crate) use run::Run;
+pub(crate) use run::run_handler;
 pub(crate) use settings::{Settings, http_settings, limit_settings};
 
 use bytes::Bytes;

@@ -2,28 +2,20 @@
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
 
-use futures_util::future::Either;
 use http::{Request, Response, request, response};
 use tower_service::Service;
 
-use super::delivery::{commit, deliver};
+use super::delivery::{commit, stream};
 use super::{Handler, SendBody, Settings};
-use crate::engine::{Claim, Ending, Interrupted, Kind, Unit};
+use crate::engine::{Ending, Interrupted, Kind, Run};
 use crate::response::capture::Capture;
+use crate::response::pipe::End;
 use crate::response::stored::Keep;
 use crate::response::{Judge, grpc};
 use crate::telemetry::Trace;
 use crate::{Body, Outcome, Rejection};
-
-pub(crate) struct Run<'a> {
-    claim: Claim,
-    /// The transaction that this run must end.
-    unit: Option<Arc<Unit>>,
-    keep: Keep,
-    refuser: Refuser<'a>,
-}
 
 /// What it takes to refuse a request once the handler has its head.
 struct Refuser<'a> {
@@ -68,91 +60,80 @@ impl Refuser<'_> {
     }
 }
 
-impl<'a> Run<'a> {
-    pub(crate) fn new(
-        settings: &'a Settings,
-        head: &request::Parts,
-        claim: Claim,
-        unit: Option<Arc<Unit>>,
-        keep: Keep,
-    ) -> Self {
-        let is_grpc = grpc::is_grpc(&head.headers);
-        let head = settings.on_reject.is_some().then(|| Box::new(head.clone()));
-        Self { claim, unit, keep, refuser: Refuser { settings, is_grpc, head } }
-    }
-
-    /// Rare paths are boxed throughout, to keep the future small for the usual one.
-    pub(crate) fn call<S, In, Out>(
-        self,
-        mut handler: Handler<S>,
-        request: Request<Body<In>>,
-    ) -> impl Future<Output = Result<Response<Body<Out>>, S::Error>>
-    where
-        S: Service<Request<Body<In>>, Response = Response<Out>>,
-        Out: SendBody,
-    {
-        if !handler.has_waited() {
-            return Either::Left(Box::pin(self.call_ready(handler, request)));
+/// Rare paths are boxed throughout, to keep the future small for the usual one.
+pub(crate) fn run_handler<S, In, Out>(
+    settings: &Settings,
+    keep: Keep,
+    run: Run,
+    mut handler: Handler<S>,
+    head: request::Parts,
+    body: Body<In>,
+) -> impl Future<Output = Result<Response<Body<Out>>, S::Error>>
+where
+    S: Service<Request<Body<In>>, Response = Response<Out>>,
+    Out: SendBody,
+{
+    let is_grpc = grpc::is_grpc(&head.headers);
+    let copy = settings.on_reject.is_some().then(|| Box::new(head.clone()));
+    let refuser = Refuser { settings, is_grpc, head: copy };
+    let request = Request::from_parts(head, body);
+    Box::pin(async move {
+        if handler.has_waited()
+            && let Err(failure) = flatten(run.supervise(handler.ready()).await)
+        {
+            return Box::pin(fail(run, refuser, failure, Ending::Failed)).await;
         }
-        Either::Right(Box::pin(async move {
-            match flatten(self.claim.supervise(handler.ready()).await) {
-                Ok(()) => self.call_ready(handler, request).await,
-                Err(failure) => self.fail(failure, Ending::Failed).await,
-            }
-        }))
-    }
-
-    fn call_ready<S, In, Out>(
-        self,
-        handler: Handler<S>,
-        request: Request<Body<In>>,
-    ) -> impl Future<Output = Result<Response<Body<Out>>, S::Error>>
-    where
-        S: Service<Request<Body<In>>, Response = Response<Out>>,
-        Out: SendBody,
-    {
-        let called = catch_unwind(AssertUnwindSafe(|| handler.call(request)));
-        async move {
-            let answered = match called {
-                Ok(future) => flatten(self.claim.supervise(future).await),
-                Err(panic) => Err(Failure::Interrupted(Interrupted::Panic(panic))),
-            };
-            let (head, body) = match answered {
-                Ok(response) => response.into_parts(),
-                Err(failure) => return Box::pin(self.fail(failure, Ending::Unknown)).await,
-            };
-            let capture = Capture::new(&head, body, self.judge(&head), self.keep);
-            Ok(match self.unit {
-                None => deliver(self.claim, head, capture).await,
-                Some(unit) => Box::pin(commit(self.claim, &unit, head, capture))
-                    .await
-                    .unwrap_or_else(|rejection| self.refuser.refuse(rejection)),
-            })
-        }
-    }
-
-    async fn fail<B, E>(self, failure: Failure<E>, ending: Ending) -> Result<Response<Body<B>>, E> {
-        let in_doubt = self.claim.record_in_doubt().filter(|_| matches!(ending, Ending::Unknown));
-        match self.unit {
-            None => self.claim.settle(ending).await,
-            Some(unit) => unit.roll_back(self.claim, ending).await,
-        }
-        let rejection = match failure {
-            Failure::Error(error) => return Err(error),
-            Failure::Interrupted(Interrupted::Panic(panic)) => resume_unwind(panic),
-            Failure::Interrupted(Interrupted::Overrun) => match in_doubt {
-                Some(id) => Rejection::in_doubt(id),
-                None => Rejection::unavailable(io::Error::other("`max_run` passed with no effect")),
-            },
+        let answered = match catch_unwind(AssertUnwindSafe(|| handler.call(request))) {
+            Ok(future) => flatten(run.supervise(future).await),
+            Err(panic) => Err(Failure::Interrupted(Interrupted::Panic(panic))),
         };
-        Ok(self.refuser.refuse(rejection))
-    }
+        let (head, body) = match answered {
+            Ok(response) => response.into_parts(),
+            Err(failure) => return Box::pin(fail(run, refuser, failure, Ending::Unknown)).await,
+        };
 
-    fn judge(&self, head: &response::Parts) -> Judge {
-        let stated = head.extensions.get::<Outcome>().copied();
-        let stated = stated.or_else(|| self.refuser.settings.classify.as_ref()?(head));
-        Judge::new(head, stated, self.claim.engine().kind() == Kind::Key)
-    }
+        let mut capture = Capture::new(&head, body, judge(settings, &run, &head), keep);
+        if run.is_transactional() {
+            let committed = Box::pin(commit(run, head, capture)).await;
+            return Ok(committed.unwrap_or_else(|rejection| refuser.refuse(rejection)));
+        }
+        // No waker is needed: a body that is not ready is polled again by its task.
+        let end = match capture.poll_ahead(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(end) => end,
+            Poll::Pending => None,
+        };
+        let Some(end @ End::Complete(_)) = end else {
+            return Ok(Box::pin(stream(run, head, capture, end)).await);
+        };
+        let (conclusion, data) = capture.conclude(&end);
+        run.settle(conclusion.into_ending()).await;
+        Ok(Response::from_parts(head, Body::buffered(data, end.into_trailers())))
+    })
+}
+
+async fn fail<B, E>(
+    run: Run,
+    refuser: Refuser<'_>,
+    failure: Failure<E>,
+    ending: Ending,
+) -> Result<Response<Body<B>>, E> {
+    let in_doubt = run.record_in_doubt().filter(|_| matches!(ending, Ending::Unknown));
+    run.roll_back(ending).await;
+    let rejection = match failure {
+        Failure::Error(error) => return Err(error),
+        Failure::Interrupted(Interrupted::Panic(panic)) => resume_unwind(panic),
+        Failure::Interrupted(Interrupted::Stopped) => match in_doubt {
+            Some(id) => Rejection::in_doubt(id),
+            None => Rejection::unavailable(io::Error::other("`max_run` passed with no effect")),
+        },
+    };
+    Ok(refuser.refuse(rejection))
+}
+
+fn judge(settings: &Settings, run: &Run, head: &response::Parts) -> Judge {
+    let stated = head.extensions.get::<Outcome>().copied();
+    let stated = stated.or_else(|| settings.classify.as_ref()?(head));
+    Judge::new(head, stated, run.engine().terms.kind == Kind::Key)
 }
 
 fn flatten<T, E>(result: Result<Result<T, E>, Interrupted>) -> Result<T, Failure<E>> {

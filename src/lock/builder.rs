@@ -89,9 +89,10 @@ impl LockBuilder {
             retention: self.cooldown,
             wait: self.wait,
             on_doubt: OnDoubt::Refuse,
+            transactional: false,
             limits: self.settings.limits,
         };
-        let engine = Engine::new(Arc::clone(&self.shared), terms, None);
+        let engine = Engine::new(Arc::clone(&self.shared), terms);
         Ok(LockLayer(Arc::new(Inner { options: self, engine })))
     }
 }

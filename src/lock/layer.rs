@@ -52,7 +52,7 @@ impl LockLayer {
     /// Waits until every holder has ended and released its lock. See
     /// [`OnceLayer::drain`](crate::OnceLayer::drain).
     pub async fn drain(&self) {
-        self.0.engine.drain().await;
+        self.0.engine.shared.tasks.drain().await;
     }
 
     /// The same layer with axum's `Body` on both sides, which `from_fn` in a `ServiceBuilder` and

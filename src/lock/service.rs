@@ -6,13 +6,12 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use http::request::Parts;
 use http::{Request, Response};
-use tokio::time::Instant;
 use tower_service::Service;
 
 use super::LockLayer;
 use super::layer::Inner;
-use crate::engine::{Claim, Kind, Subject, Tether, Verdict};
-use crate::guard::{Handler, Run};
+use crate::engine::{Caller, Kind, Run, Subject, Verdict};
+use crate::guard::{Handler, run_handler};
 use crate::response::stored::Keep;
 use crate::{Attempt, Body, BoxError, Rejection, RejectionKind, ResponseFuture};
 
@@ -47,14 +46,13 @@ where
         }
         let layer = Arc::clone(&self.layer.0);
         let mut handler = Handler::take(&mut self.inner);
-        ResponseFuture::guarded("lock", &options.shared, |tether| async move {
-            let (settings, trace) = (&layer.options.settings, &tether.trace);
-            let locked = lock(&layer, &tether, &mut head, &mut || handler.before_waiting()).await;
+        ResponseFuture::guarded("lock", &options.shared, |caller| async move {
+            let (settings, trace) = (&layer.options.settings, &caller.trace);
+            let locked = lock(&layer, &caller, &mut head, &mut || handler.before_waiting()).await;
             match locked {
-                Ok(claim) => {
+                Ok(run) => {
                     trace.decided("run");
-                    let run = Run::new(settings, &head, claim, None, Keep::STATUS_ONLY);
-                    run.call(handler, Request::from_parts(head, body)).await
+                    run_handler(settings, Keep::STATUS_ONLY, run, handler, head, body).await
                 }
                 Err(rejection) => Ok(settings.refuse(trace, rejection, &head)),
             }
@@ -65,33 +63,32 @@ where
 /// Takes the user's lock, and leaves the [`Attempt`] in `head`.
 async fn lock(
     layer: &Inner,
-    tether: &Tether,
+    caller: &Caller,
     head: &mut Parts,
     before_waiting: &mut (dyn FnMut() + Send),
-) -> Result<Claim, Rejection> {
+) -> Result<Run, Rejection> {
     let id = layer.options.record_id(&layer.options.settings.scope.find(head)?);
-    tether.trace.identified(id);
-    let outer = head.extensions.get::<Attempt>().cloned().map(Box::new);
+    caller.trace.identified(id);
+    let outer = head.extensions.get::<Attempt>().cloned();
     if outer.as_ref().is_some_and(|outer| outer.holds(id)) {
         let cure = "one LockLayer is inside another of the same name: remove one, or rename it";
         return Err(Rejection::misconfigured(cure));
     }
 
-    let mut subject = Subject { id, payload: None, outer };
-    let mut claim = layer.engine.claim(&subject, tether, before_waiting).await.map_err(refusal)?;
-    let attempt = match subject.outer.take() {
-        Some(outer) => outer.holding(&mut claim),
-        None => Attempt::new(Kind::Lock, &subject, None, Some(&claim)),
+    let outer_lease = outer.as_ref().and_then(|outer| outer.lease.clone());
+    let subject = Subject { id, payload: None, outer: outer_lease };
+    let mut run = layer.engine.claim(&subject, caller, before_waiting).await.map_err(refusal)?;
+    let attempt = match outer {
+        Some(outer) => outer.holding(&mut run),
+        None => Attempt::new(Kind::Lock, id, None, None, Some(&run)),
     };
     head.extensions.insert(attempt);
-    Ok(claim)
+    Ok(run)
 }
 
 fn refusal(verdict: Verdict) -> Rejection {
     match verdict {
-        Verdict::CoolingDown { until } => {
-            Rejection::cooling_down(until.saturating_duration_since(Instant::now()))
-        }
+        Verdict::CoolingDown(time_left) => Rejection::cooling_down(time_left),
         Verdict::Unavailable(error) | Verdict::Withheld(error) => Rejection::unavailable(error),
         _ => Rejection::new(RejectionKind::Busy, "Another request of yours is being processed."),
     }

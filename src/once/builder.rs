@@ -1,6 +1,7 @@
 //! Setting a [`OnceLayer`] up.
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,19 +17,15 @@ use crate::{ConfigError, OnDoubt, Payload};
 /// The settings of a [`OnceLayer`] on a store of type `S`.
 #[must_use]
 pub struct OnceBuilder<S = ()> {
-    #[cfg_attr(
-        not(any(feature = "mysql", feature = "postgres", feature = "sqlite")),
-        expect(dead_code)
-    )]
-    pub(super) store: Arc<S>,
+    store: PhantomData<fn() -> S>,
     shared: Arc<Shared>,
     pub(super) options: Options,
     bad_header: Option<http::Error>,
 }
 
 impl<S> OnceBuilder<S> {
-    pub(super) fn new(store: Arc<S>, shared: Arc<Shared>, options: Options) -> Self {
-        Self { store, shared, options, bad_header: None }
+    pub(super) fn new(shared: Arc<Shared>, options: Options) -> Self {
+        Self { store: PhantomData, shared, options, bad_header: None }
     }
 
     /// How a submit is recognised. The default is [`Identity::KeyOrContent`].

@@ -83,7 +83,7 @@ impl Options {
         }
         let mut submit = self.submit(head, &bytes, &user, key)?;
         if let Some(submit) = &mut submit {
-            submit.subject.outer = outer.cloned().map(Box::new);
+            submit.subject.outer = outer.and_then(|outer| outer.lease.clone());
         }
         Ok((submit, body))
     }

@@ -37,9 +37,7 @@ pub(super) struct Inner {
 impl OnceLayer {
     /// Starts with the default settings.
     pub fn builder<S: Store>(store: S, scope: Scope) -> OnceBuilder<S> {
-        let store = Arc::new(store);
-        let shared = Shared::new(Arc::clone(&store) as _);
-        OnceBuilder::new(store, shared, Options::new(scope))
+        OnceBuilder::new(Shared::new(Arc::new(store)), Options::new(scope))
     }
 
     /// Starts from this layer's settings and store, for another route. The two share `drain`.
@@ -47,7 +45,7 @@ impl OnceLayer {
     /// The transactional mode carries over too, and in it a crash frees the key. Call
     /// `non_transactional` for a route whose effect is outside the database.
     pub fn to_builder(&self) -> OnceBuilder {
-        OnceBuilder::new(Arc::new(()), Arc::clone(&self.0.shared), self.0.options.clone())
+        OnceBuilder::new(Arc::clone(&self.0.shared), self.0.options.clone())
     }
 
     /// Waits until every run has ended and its record is written, also where the client has left.
@@ -55,7 +53,7 @@ impl OnceLayer {
     /// Call it after the server's graceful shutdown. It can take `max_run` and, if the store is
     /// down, five minutes more, so give it a timeout.
     pub async fn drain(&self) {
-        self.0.keys.drain().await;
+        self.0.shared.tasks.drain().await;
     }
 
     /// The same layer with axum's `Body` on both sides, which `from_fn` in a `ServiceBuilder` and
@@ -68,9 +66,8 @@ impl OnceLayer {
     }
 
     pub(super) fn new(shared: Arc<Shared>, options: Options) -> Self {
-        let [keys, contents, tokens] = [Kind::Key, Kind::Content, Kind::Token].map(|kind| {
-            Engine::new(Arc::clone(&shared), options.terms(kind), options.transactor.clone())
-        });
+        let [keys, contents, tokens] = [Kind::Key, Kind::Content, Kind::Token]
+            .map(|kind| Engine::new(Arc::clone(&shared), options.terms(kind)));
         Self(Arc::new(Inner { options, shared, keys, contents, tokens }))
     }
 }

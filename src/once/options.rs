@@ -12,7 +12,6 @@ use crate::engine::{ConfigError, Kind, Terms, check_lifetime, check_wait};
 use crate::guard::Settings;
 use crate::request::key;
 use crate::response::stored::Keep;
-use crate::store::transaction::Transactor;
 use crate::{OnDoubt, Payload, Scope};
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(10);
@@ -81,7 +80,7 @@ pub(super) struct Options {
     pub(super) max_request_body: usize,
     pub(super) max_response_body: usize,
     pub(super) replay_set_cookie: bool,
-    pub(super) transactor: Option<Arc<dyn Transactor>>,
+    pub(super) transactional: bool,
 }
 
 impl Options {
@@ -104,7 +103,7 @@ impl Options {
             max_request_body: 2 << 20,
             max_response_body: 1 << 20,
             replay_set_cookie: false,
-            transactor: None,
+            transactional: false,
         }
     }
 
@@ -119,7 +118,7 @@ impl Options {
         if self.identity == Identity::Content && self.ignores_payload() {
             return Err(ConfigError::new("payload", "cannot be ignored with `Identity::Content`"));
         }
-        if self.transactor.is_some() && self.on_store_error == OnStoreError::Bypass {
+        if self.transactional && self.on_store_error == OnStoreError::Bypass {
             return Err(ConfigError::new("on_store_error", "cannot bypass a transactional store"));
         }
         Ok(())
@@ -146,6 +145,7 @@ impl Options {
             retention: if kind == Kind::Content { self.window } else { self.retention },
             wait: self.wait.unwrap_or(if waits { DEFAULT_WAIT } else { Duration::ZERO }),
             on_doubt: self.on_doubt,
+            transactional: self.transactional,
             limits: self.settings.limits,
         }
     }

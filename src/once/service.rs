@@ -13,8 +13,8 @@ use tower_service::Service;
 use super::identify::Submit;
 use super::layer::Inner;
 use super::{OnStoreError, OnceLayer, token};
-use crate::engine::{Claim, Tether, Unit, Verdict};
-use crate::guard::{Handler, Run, SendBody};
+use crate::engine::{Caller, Run, Verdict};
+use crate::guard::{Handler, SendBody, run_handler};
 use crate::response::replay::replay;
 use crate::{Attempt, Body, BoxError, RecordId, Rejection, RejectionKind, ResponseFuture};
 
@@ -49,14 +49,14 @@ where
         }
         let layer = Arc::clone(&self.layer.0);
         let mut handler = Handler::take(&mut self.inner);
-        ResponseFuture::guarded("once", &self.layer.0.shared, |tether| async move {
-            let (options, trace) = (&layer.options, &tether.trace);
-            let admission = admit(&layer, &tether, &mut handler, &mut head, body).await;
+        ResponseFuture::guarded("once", &self.layer.0.shared, |caller| async move {
+            let (options, trace) = (&layer.options, &caller.trace);
+            let admission = admit(&layer, &caller, &mut handler, &mut head, body).await;
             let response = match admission {
-                Ok(Admission::Run(claim, unit, body)) => {
+                Ok(Admission::Run(run, body)) => {
                     trace.decided("run");
-                    let run = Run::new(&options.settings, &head, claim, unit, options.keep());
-                    Either::Left(run.call(handler, Request::from_parts(head, body)))
+                    let keep = options.keep();
+                    Either::Left(run_handler(&options.settings, keep, run, handler, head, body))
                 }
                 Ok(Admission::Unguarded(body)) => {
                     Either::Right(Box::pin(unguarded(handler, head, body)))
@@ -70,7 +70,7 @@ where
 }
 
 enum Admission<In, Out> {
-    Run(Claim, Option<Arc<Unit>>, Body<In>),
+    Run(Run, Body<In>),
     Unguarded(Body<In>),
     Replay(Response<Body<Out>>),
 }
@@ -78,43 +78,42 @@ enum Admission<In, Out> {
 /// Decides what becomes of a request, and leaves the [`Attempt`] of one that runs in `head`.
 async fn admit<S: Clone + Send, In: SendBody, Out>(
     layer: &Inner,
-    tether: &Tether,
+    caller: &Caller,
     handler: &mut Handler<S>,
     head: &mut Parts,
     body: In,
 ) -> Result<Admission<In, Out>, Rejection> {
     let (submit, body) = layer.options.identify(head, body).await?;
     let Some(Submit { kind, subject, key }) = &submit else {
-        tether.trace.decided("pass");
+        caller.trace.decided("pass");
         return Ok(Admission::Unguarded(body));
     };
-    tether.trace.identified(subject.id);
+    caller.trace.identified(subject.id);
 
-    let claim = match layer
+    let run = match layer
         .engine(*kind)
-        .claim(subject, tether, &mut || handler.before_waiting())
+        .claim(subject, caller, &mut || handler.before_waiting())
         .await
     {
-        Ok(claim) => Some(claim),
+        Ok(run) => Some(run),
         Err(Verdict::Unavailable(error))
             if layer.options.on_store_error == OnStoreError::Bypass =>
         {
             tracing::error!(error = &error as &dyn Error, "the store failed; running unprotected");
-            tether.trace.decided("bypass");
+            caller.trace.decided("bypass");
             None
         }
         Err(verdict) => {
             let replay = answer(layer, subject.id, verdict, head)?;
-            tether.trace.decided("replay");
+            caller.trace.decided("replay");
             return Ok(Admission::Replay(replay));
         }
     };
-    let attempt = Attempt::new(*kind, subject, key.as_deref(), claim.as_ref());
-    let unit = attempt.unit.clone();
+    let attempt = Attempt::new(*kind, subject.id, subject.payload, key.as_deref(), run.as_ref());
     drop(submit);
     head.extensions.insert(attempt);
-    Ok(match claim {
-        Some(claim) => Admission::Run(claim, unit, body),
+    Ok(match run {
+        Some(run) => Admission::Run(run, body),
         None => Admission::Unguarded(body),
     })
 }
@@ -140,7 +139,7 @@ fn answer<B>(
         Verdict::Done(answer) => {
             return replay(id, &answer, layer.options.replays().then_some(&head.headers));
         }
-        Verdict::Running | Verdict::CoolingDown { .. } => {
+        Verdict::Running | Verdict::CoolingDown(_) => {
             Rejection::new(RejectionKind::InFlight, "This request is still being processed.")
         }
         Verdict::Reused => Rejection::new(

@@ -12,7 +12,7 @@ use tokio::sync::MappedMutexGuard;
 
 use super::OnceBuilder;
 use crate::Attempt;
-use crate::engine::{Unit, UnitError};
+use crate::engine::{NoConnection, RunTransaction};
 use crate::store::StoreError;
 
 macro_rules! transactional {
@@ -27,7 +27,7 @@ macro_rules! transactional {
             /// The client hears of success only after the commit. Every other ending rolls back.
             /// Effects outside the database are not covered, and can happen again.
             pub fn transactional(mut self) -> Self {
-                self.options.transactor = Some(Arc::clone(&self.store) as _);
+                self.options.transactional = true;
                 self
             }
         }
@@ -44,7 +44,7 @@ impl<S> OnceBuilder<S> {
     ///
     /// Needs the feature `mysql`, `postgres` or `sqlite`.
     pub fn non_transactional(mut self) -> Self {
-        self.options.transactor = None;
+        self.options.transactional = false;
         self
     }
 }
@@ -55,7 +55,7 @@ impl<S> OnceBuilder<S> {
 ///
 /// The layer commits it or rolls it back. The handler must do neither.
 pub struct Tx<DB> {
-    unit: Arc<Unit>,
+    transaction: Arc<RunTransaction>,
     database: PhantomData<fn() -> DB>,
 }
 
@@ -66,12 +66,13 @@ impl<DB: Database> Tx<DB> {
     ///
     /// If no transactional layer guards the request, or its store is on another kind of database.
     pub fn from_extensions(extensions: &Extensions) -> Result<Self, TxError> {
-        let unit = extensions.get::<Attempt>().and_then(|attempt| attempt.unit.clone());
-        let unit = unit.ok_or(TxError::NotTransactional)?;
-        if unit.connection_type() != Some(TypeId::of::<DB::Connection>()) {
+        let transaction =
+            extensions.get::<Attempt>().and_then(|attempt| attempt.transaction.clone());
+        let (transaction, _) = transaction.ok_or(TxError::NotTransactional)?;
+        if transaction.connection_type() != Some(TypeId::of::<DB::Connection>()) {
             return Err(TxError::WrongDatabase { asked_for: DB::NAME });
         }
-        Ok(Self { unit, database: PhantomData })
+        Ok(Self { transaction, database: PhantomData })
     }
 
     /// Gives the connection, to one holder at a time. The first call begins the transaction.
@@ -80,18 +81,18 @@ impl<DB: Database> Tx<DB> {
     ///
     /// If the transaction cannot begin or has been rolled back, or the run has ended.
     pub async fn lock(&self) -> Result<TxConnection<'_, DB>, TxError> {
-        self.unit.connection().await.map(TxConnection).map_err(|error| match error {
-            UnitError::Ended => TxError::Ended,
-            UnitError::RolledBack => TxError::RolledBack,
-            UnitError::Displaced => TxError::TakenOver,
-            UnitError::Store(error) => TxError::Store(error),
+        self.transaction.connection().await.map(TxConnection).map_err(|error| match error {
+            NoConnection::Ended => TxError::Ended,
+            NoConnection::RolledBack => TxError::RolledBack,
+            NoConnection::Displaced => TxError::TakenOver,
+            NoConnection::Store(error) => TxError::Store(error),
         })
     }
 }
 
 impl<DB> Clone for Tx<DB> {
     fn clone(&self) -> Self {
-        Self { unit: Arc::clone(&self.unit), database: PhantomData }
+        Self { transaction: Arc::clone(&self.transaction), database: PhantomData }
     }
 }
 

@@ -1,18 +1,17 @@
 //! Reading a handler's body, keeping a copy for duplicates while it fits.
 
 use std::future::poll_fn;
-use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use http::StatusCode;
 use http::header::CONTENT_LENGTH;
 use http::response::Parts;
-use http::{HeaderMap, StatusCode};
 use tokio::task::coop;
 
-use super::pipe::{self, Receiver, Sender};
+use super::pipe::{self, End, Piece, Receiver, Sender};
 use super::stored::{Draft, Keep};
 use super::{Judge, Ruling};
 use crate::BoxError;
@@ -21,34 +20,6 @@ use crate::engine::{Answer, Ending};
 
 /// A body this small is read in place even if it is not kept, which saves a task.
 const MIN_READ_AHEAD: usize = 1 << 16;
-
-pub(super) enum Piece {
-    Data(Bytes),
-    End(End),
-}
-
-pub(crate) enum End {
-    /// With the trailers.
-    Complete(Option<HeaderMap>),
-    Broken(BoxError),
-}
-
-impl End {
-    fn broken(why: &'static str) -> Self {
-        Self::Broken(io::Error::other(why).into())
-    }
-
-    pub(crate) fn overrun() -> Self {
-        Self::broken("the response's body went on past `max_run`")
-    }
-
-    pub(crate) fn into_trailers(self) -> Option<HeaderMap> {
-        match self {
-            Self::Complete(trailers) => trailers,
-            Self::Broken(_) => None,
-        }
-    }
-}
 
 pub(crate) struct Capture<B> {
     body: Pin<Box<B>>,

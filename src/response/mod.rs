@@ -3,7 +3,7 @@
 pub(crate) mod capture;
 pub(crate) mod grpc;
 mod outcome;
-mod pipe;
+pub(crate) mod pipe;
 mod rejection;
 pub(crate) mod replay;
 pub(crate) mod stored;

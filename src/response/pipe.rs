@@ -1,18 +1,47 @@
 //! Carries a streamed body from the task that reads it to the client.
 
+use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use http::HeaderMap;
 use http_body::{Frame, SizeHint};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
-use super::capture::{End, Piece};
 use crate::BoxError;
 
 /// What a queued chunk costs beside its bytes, so that tiny chunks are bounded too.
 const CHUNK_OVERHEAD: usize = 128;
+
+pub(super) enum Piece {
+    Data(Bytes),
+    End(End),
+}
+
+pub(crate) enum End {
+    /// With the trailers.
+    Complete(Option<HeaderMap>),
+    Broken(BoxError),
+}
+
+impl End {
+    pub(super) fn broken(why: &'static str) -> Self {
+        Self::Broken(io::Error::other(why).into())
+    }
+
+    pub(crate) fn overrun() -> Self {
+        Self::broken("the response's body went on past `max_run`")
+    }
+
+    pub(crate) fn into_trailers(self) -> Option<HeaderMap> {
+        match self {
+            Self::Complete(trailers) => trailers,
+            Self::Broken(_) => None,
+        }
+    }
+}
 
 type Message = (Piece, Option<OwnedSemaphorePermit>);
 
@@ -79,7 +108,7 @@ impl http_body::Body for Receiver {
             }
             Some(Piece::End(End::Complete(trailers))) => trailers.map(Frame::trailers).map(Ok),
             Some(Piece::End(End::Broken(error))) => Some(Err(error)),
-            None => Some(Err(std::io::Error::other("the server is shutting down").into())),
+            None => Some(Err(io::Error::other("the server is shutting down").into())),
         })
     }
 

@@ -69,3 +69,16 @@ pub(crate) enum TransactionError {
     /// been committed. The record holds the claim or the marker.
     EndedEarly(StoreError),
 }
+
+impl TransactionError {
+    pub(crate) fn into_cause(self) -> StoreError {
+        let (Self::Store(cause) | Self::Rejected(cause) | Self::EndedEarly(cause)) = self;
+        cause
+    }
+}
+
+impl From<StoreError> for TransactionError {
+    fn from(error: StoreError) -> Self {
+        Self::Store(error)
+    }
+}

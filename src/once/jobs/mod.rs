@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 pub use self::builder::JobsBuilder;
 pub use self::result::{Completed, JobError, JobFailure};
 use super::{Inspection, OnceLayer, Resolution};
-use crate::engine::{Claim, Detachable, Ending, Interrupted, Kind, Subject, Verdict};
+use crate::engine::{Detachable, Ending, Interrupted, Kind, Run, Subject, Verdict};
 use crate::request::User;
 use crate::response::stored::{Draft, Keep, Stored};
 use crate::store::{Store, StoreError};
@@ -65,19 +65,19 @@ impl Jobs {
         let namespace = &layer.options.settings.namespace;
         let id = User::of_job(scope).record_id(namespace, Kind::Key, &[key.as_bytes()]);
         let key = (!scope.is_empty() && !key.is_empty()).then(|| key.to_owned());
-        Detachable::new("job", &self.0.0.shared, |tether| async move {
-            let trace = &tether.trace;
+        Detachable::new("job", &self.0.0.shared.tasks, |caller| async move {
+            let trace = &caller.trace;
             if key.is_none() {
                 trace.decided(RejectionKind::KeyMissing.code());
                 return Err(JobError::KeyMissing);
             }
             trace.identified(id);
             let subject = Subject { id, payload: None, outer: None };
-            match layer.engine(Kind::Key).claim(&subject, &tether, &mut || {}).await {
-                Ok(claim) => {
+            match layer.engine(Kind::Key).claim(&subject, &caller, &mut || {}).await {
+                Ok(run) => {
                     trace.decided("run");
-                    let attempt = Attempt::new(Kind::Key, &subject, key.as_deref(), Some(&claim));
-                    run(claim, layer.options.keep(), async { job(attempt).await }).await
+                    let attempt = Attempt::new(Kind::Key, id, None, key.as_deref(), Some(&run));
+                    run_job(run, layer.options.keep(), async { job(attempt).await }).await
                 }
                 Err(verdict) => {
                     let result = answer(id, verdict);
@@ -123,27 +123,27 @@ impl Jobs {
     }
 }
 
-async fn run<T: Serialize, E>(
-    claim: Claim,
+async fn run_job<T: Serialize, E>(
+    run: Run,
     keep: Keep,
     job: impl Future<Output = Result<T, JobFailure<E>>>,
 ) -> Result<Completed<T>, JobError<E>> {
-    let record_id = claim.record_id();
-    let (ending, result) = match claim.supervise(job).await {
+    let record_id = run.record_id();
+    let (ending, result) = match run.supervise(job).await {
         Ok(Ok(value)) => (done(&value, keep), Ok(Completed { value, replayed: false })),
         Ok(Err(JobFailure::NoEffect(error))) => (Ending::Failed, Err(JobError::Failed(error))),
         Ok(Err(JobFailure::Unknown(error))) => {
             (Ending::Unknown, Err(JobError::InDoubt { record_id, source: Some(error) }))
         }
-        Err(Interrupted::Overrun) => {
+        Err(Interrupted::Stopped) => {
             (Ending::Unknown, Err(JobError::InDoubt { record_id, source: None }))
         }
         Err(Interrupted::Panic(panic)) => {
-            claim.settle(Ending::Unknown).await;
+            run.settle(Ending::Unknown).await;
             resume_unwind(panic)
         }
     };
-    claim.settle(ending).await;
+    run.settle(ending).await;
     result
 }
 

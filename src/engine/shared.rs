@@ -1,0 +1,94 @@
+//! What the runs of a layer share: its terms, and the way to its store.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Poll, ready};
+
+use futures_util::future::BoxFuture;
+use tokio::sync::Semaphore;
+
+use super::machine::{Found, Swap};
+use super::tasks::Tasks;
+use super::terms::Terms;
+use super::waiting::Queues;
+use crate::RecordId;
+use crate::deadline::Deadline;
+use crate::store::transaction::Transactor;
+use crate::store::{Entry, Store, StoreError, StoreErrorKind, Written};
+use crate::telemetry::{self, StoreTimer};
+
+const WITHDRAWALS_AT_ONCE: usize = 16;
+
+/// A store and the work in progress on it, shared by a layer and those built from it.
+pub(crate) struct Shared {
+    store: Arc<dyn Store>,
+    pub(super) transactor: Option<Arc<dyn Transactor>>,
+    pub(crate) tasks: Arc<Tasks>,
+    pub(super) queues: Queues,
+    pub(super) withdrawals: Semaphore,
+}
+
+impl Shared {
+    pub(crate) fn new(store: Arc<dyn Store>) -> Arc<Self> {
+        telemetry::register();
+        Arc::new(Self {
+            transactor: store.transactions().map(|transactions| transactions.0),
+            store,
+            tasks: Arc::default(),
+            queues: Queues::default(),
+            withdrawals: Semaphore::new(WITHDRAWALS_AT_ONCE),
+        })
+    }
+}
+
+/// Claims records of one kind, on one set of terms.
+pub(crate) struct Engine {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) terms: Terms,
+}
+
+impl Engine {
+    pub(crate) fn new(shared: Arc<Shared>, terms: Terms) -> Arc<Self> {
+        Arc::new(Self { shared, terms })
+    }
+
+    pub(super) fn write(&self, swap: Swap) -> impl Future<Output = Result<Written, StoreError>> {
+        match swap.expected {
+            None => self.call("insert", self.shared.store.insert(swap.write)),
+            Some(expected) => self.call("swap", self.shared.store.swap(expected, swap.write)),
+        }
+    }
+
+    pub(super) async fn read(&self, id: RecordId) -> Result<Option<Found>, StoreError> {
+        let found =
+            |Entry { value, ttl }| Found { value, time_left: Some(ttl), in_transaction: None };
+        Ok(self.call("read", self.shared.store.read(id)).await?.map(found))
+    }
+
+    /// Whether a transaction holds the record's row.
+    pub(super) async fn probe(&self, id: RecordId) -> Result<bool, StoreError> {
+        match &self.shared.transactor {
+            Some(transactor) => self.call("probe", transactor.is_open(id)).await,
+            None => Ok(false),
+        }
+    }
+
+    /// Times a call to the store, and ends it at `store_timeout`.
+    pub(super) fn call<T, E: From<StoreError>>(
+        &self,
+        operation: &'static str,
+        mut call: BoxFuture<'_, Result<T, E>>,
+    ) -> impl Future<Output = Result<T, E>> {
+        let timer = StoreTimer::start();
+        let mut deadline = Deadline::after(self.terms.limits.store_timeout);
+        poll_fn(move |cx| {
+            let reply = ready!(deadline.check(call.as_mut().poll(cx), cx));
+            let result = reply.unwrap_or_else(|elapsed| {
+                let message = "the store did not answer within `store_timeout`";
+                Err(StoreError::with_source(StoreErrorKind::Uncertain, message, elapsed).into())
+            });
+            timer.stop(operation, result.is_err());
+            Poll::Ready(result)
+        })
+    }
+}
