@@ -13,6 +13,10 @@ const BEGIN: &str = "START TRANSACTION";
 /// Snapshot isolation is MariaDB's default from 11.6.
 const UNUSUAL_SESSION: &str = "SET time_zone = '+09:00' /*M!, innodb_snapshot_isolation = ON */";
 
+fn bytes(bytes: &[u8]) -> String {
+    format!("x'{}'", hex::encode(bytes))
+}
+
 macro_rules! scenarios {
     ($($name:ident),* $(,)?) => {
         mod test {
@@ -33,6 +37,8 @@ mod ledger;
 mod network;
 #[path = "row_locks.rs"]
 mod row_locks;
+#[path = "scans.rs"]
+mod scans;
 #[path = "sharing.rs"]
 mod sharing;
 #[path = "stores.rs"]

@@ -13,6 +13,10 @@ const BEGIN: &str = "BEGIN";
 const UNUSUAL_SESSION: &str =
     "SET TIME ZONE 9; SET default_transaction_isolation = 'repeatable read'";
 
+fn bytes(bytes: &[u8]) -> String {
+    format!(r"'\x{}'", hex::encode(bytes))
+}
+
 macro_rules! scenarios {
     ($($name:ident),* $(,)?) => {
         mod test {
@@ -35,6 +39,8 @@ mod ledger;
 mod network;
 #[path = "row_locks.rs"]
 mod row_locks;
+#[path = "scans.rs"]
+mod scans;
 #[path = "sharing.rs"]
 mod sharing;
 #[path = "stores.rs"]

@@ -11,6 +11,7 @@ use tower_once::store::{Store, StoreErrorKind, Write, Written, conformance};
 
 use super::Db;
 use super::database::Database;
+use super::scans::scan_all;
 use super::stores::{HOUR, claim, id};
 
 scenarios!(
@@ -52,6 +53,7 @@ async fn calls_on_a_locked_row_leave_the_pool_free() {
     assert_eq!(store.insert(write("new")).await.unwrap(), Written::Found("old".into()));
     assert_eq!(store.swap("x".into(), write("new")).await.unwrap(), Written::Found("old".into()));
     assert_eq!(store.read(HELD).await.unwrap().unwrap().value, "old");
+    assert_eq!(scan_all(&store).await.0, [(HELD, "old".into())]);
     assert!(!swap.is_finished());
 
     holder.rollback().await.unwrap();

@@ -6,6 +6,10 @@ type Db = sqlx::Sqlite;
 type OtherDb = sqlx::MySql;
 type SqlStore = tower_once::store::SqliteStore;
 
+fn bytes(bytes: &[u8]) -> String {
+    format!("x'{}'", hex::encode(bytes))
+}
+
 macro_rules! scenarios {
     ($($name:ident),* $(,)?) => {
         mod test {
@@ -26,6 +30,8 @@ mod endings;
 mod in_memory;
 #[path = "ledger.rs"]
 mod ledger;
+#[path = "scans.rs"]
+mod scans;
 #[path = "sharing.rs"]
 mod sharing;
 #[path = "stores.rs"]

@@ -1,8 +1,12 @@
 //! The SQL stores, written once over a [`Dialect`](dialect::Dialect).
 
 mod acquire;
+mod backoff;
 mod dialect;
+mod driver;
 mod failure;
+mod insert;
+mod migrate;
 #[cfg(feature = "mysql")]
 mod mysql;
 mod pool;
@@ -11,9 +15,14 @@ mod postgres;
 mod public;
 mod purge;
 mod records;
+mod scan;
+mod session;
+#[cfg(any(feature = "mysql", feature = "postgres"))]
+mod splice;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 mod table;
+mod transacting;
 mod transaction;
 
 #[cfg(feature = "mysql")]

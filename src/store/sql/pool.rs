@@ -3,16 +3,18 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use sqlx::Pool;
 use sqlx::pool::PoolConnection;
+use sqlx::{Pool, SqlStr};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use super::acquire::Acquirer;
+use super::acquire::{Acquirer, finish};
 use super::dialect::Dialect;
+use super::driver::{Arg, Query, Reply};
+use super::failure::Fault;
 use crate::RecordId;
 use crate::store::{StoreError, StoreErrorKind};
 
@@ -28,6 +30,8 @@ pub(super) struct SharedPool<D: Dialect> {
     open: Mutex<HashMap<RecordId, usize>>,
     /// Connections on their way from a claim to its transaction.
     handed_on: Mutex<Vec<Borrowed<D>>>,
+    /// What the first connection answered to [`Dialect::keeps_statements`].
+    keeps_statements: Arc<OnceLock<bool>>,
 }
 
 impl<D: Dialect> SharedPool<D> {
@@ -41,6 +45,7 @@ impl<D: Dialect> SharedPool<D> {
             writer: D::IS_EMBEDDED.then(|| Arc::new(Semaphore::new(1))),
             open: Mutex::default(),
             handed_on: Mutex::default(),
+            keeps_statements: Arc::default(),
         }
     }
 
@@ -53,12 +58,26 @@ impl<D: Dialect> SharedPool<D> {
             borrowed.taint();
             return Ok(borrowed);
         }
-        let connection = self.acquirer.acquire(&self.pool).await.map_err(|error| {
+        self.borrow().await.map_err(|error| {
             let message = format!("cannot get a connection to {}", D::NAME);
             StoreError::with_source(StoreErrorKind::Refused, message, error)
-        })?;
+        })
+    }
+
+    async fn borrow(&self) -> sqlx::Result<Borrowed<D>> {
+        let mut connection = self.acquirer.acquire(&self.pool).await?;
+        if self.keeps_statements.get().is_none() {
+            let answer = Arc::clone(&self.keeps_statements);
+            connection = finish(async move {
+                let keeps_statements = D::keeps_statements(&mut connection).await?;
+                answer.get_or_init(|| keeps_statements);
+                Ok::<_, sqlx::Error>(connection)
+            })
+            .await?;
+        }
+        let keeps_statements = self.keeps_statements.get() == Some(&true);
         // An embedded database is left in order by a dropped call, and may live in its connection.
-        Ok(Borrowed { connection, is_reusable: D::IS_EMBEDDED, _writer: None })
+        Ok(Borrowed { connection, keeps_statements, is_reusable: D::IS_EMBEDDED, _writer: None })
     }
 
     pub(super) async fn writer(&self) -> Result<Borrowed<D>, StoreError> {
@@ -137,19 +156,35 @@ impl<D: Dialect> Drop for Turn<D> {
 /// inside a transaction would pass that on to the next borrower.
 pub(super) struct Borrowed<D: Dialect> {
     connection: PoolConnection<D>,
+    keeps_statements: bool,
     is_reusable: bool,
     _writer: Option<OwnedSemaphorePermit>,
 }
 
 impl<D: Dialect> Borrowed<D> {
+    /// Runs one statement, which commits by itself.
+    pub(super) async fn run(&mut self, sql: &SqlStr, args: &[Arg<'_>]) -> sqlx::Result<Reply> {
+        let query = Query { sql, args, is_kept: self.keeps_statements };
+        D::run_alone(&mut self.connection, query).await
+    }
+
+    pub(super) fn keeps_statements(&self) -> bool {
+        self.keeps_statements
+    }
+
     pub(super) fn give_back(mut self) {
         self.is_reusable = true;
     }
 
-    /// Gives the connection back if the server has answered, even with an error.
+    /// Gives the connection back if the server has answered, even with an error. One to a server
+    /// that takes no writes is closed, so that its successor finds the new primary.
     pub(super) fn give_back_after<T>(self, result: &sqlx::Result<T>) {
-        if matches!(result, Ok(_) | Err(sqlx::Error::Database(_))) {
-            self.give_back();
+        match result {
+            Ok(_) => self.give_back(),
+            Err(sqlx::Error::Database(error)) if D::fault(&**error) != Fault::ReadOnly => {
+                self.give_back();
+            }
+            Err(_) => {}
         }
     }
 

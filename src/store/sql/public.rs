@@ -19,7 +19,7 @@ macro_rules! sql_store {
             use $crate::store::sql::records::Records;
             use $crate::store::sql::table::{Table, TableNameError};
             use $crate::store::transaction::{Begun, Transactions, Transactor};
-            use $crate::store::{Entry, Store, StoreError, StoreFuture, Write, Written};
+            use $crate::store::{Entry, Page, Scan, Store, StoreError, StoreFuture, Write, Written};
 
             impl $store {
                 /// A store in the table `tower_once` of the pool's database.
@@ -42,12 +42,12 @@ macro_rules! sql_store {
                     self.0.schema()
                 }
 
-                /// Creates the table unless it exists. Any number of instances may call this at
-                /// once.
+                /// Creates the table unless it exists, and checks that this user can write to it.
+                /// Any number of instances may call this at once.
                 ///
                 /// # Errors
                 ///
-                /// If the database cannot be reached, or does not let this user create the table.
+                /// If the database cannot be reached or is read-only, or the user lacks a right.
                 pub async fn migrate(&self) -> Result<(), StoreError> {
                     self.0.migrate().await
                 }
@@ -66,6 +66,10 @@ macro_rules! sql_store {
                     Box::pin(self.0.swap(expected, write))
                 }
 
+                fn scan(&self, scan: Scan) -> StoreFuture<'_, Page> {
+                    Box::pin(self.0.scan(scan))
+                }
+
                 fn transactions(&self) -> Option<Transactions> {
                     Some(Transactions(Arc::new(self.clone())))
                 }
@@ -73,7 +77,7 @@ macro_rules! sql_store {
 
             impl Transactor for $store {
                 fn begin(&self, claimed: Bytes, marker: Write) -> StoreFuture<'_, Begun> {
-                    Box::pin(self.0.begin(marker.id, claimed))
+                    Box::pin(self.0.begin(claimed, marker))
                 }
 
                 fn is_open(&self, id: RecordId) -> StoreFuture<'_, bool> {

@@ -1,31 +1,58 @@
 //! Deletes expired rows in the background.
 
 use std::error::Error;
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use sqlx::SqlStr;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::dialect::{Arg, Dialect};
-use super::records::Records;
+use super::dialect::Dialect;
+use super::driver::Arg;
+use super::pool::SharedPool;
+use super::table::Table;
 use crate::store::StoreError;
+use crate::upkeep::Upkeep;
 
 const BATCH: u32 = 500;
 const BATCH_TIMEOUT: Duration = Duration::from_secs(30);
 const SHORTEST_REST: Duration = Duration::from_secs(1);
 const LONGEST_REST: Duration = Duration::from_secs(30);
 
-/// Runs until the store is dropped or its pool is closed.
-pub(super) async fn run<D: Dialect>(records: Weak<Records<D>>) {
+/// The purge of one table. It runs until this is dropped or the pool is closed.
+pub(super) struct Purge<D: Dialect> {
+    pool: Arc<SharedPool<D>>,
+    table: Table,
+    sql: SqlStr,
+    task: Upkeep,
+}
+
+impl<D: Dialect> Purge<D> {
+    pub(super) fn new(pool: Arc<SharedPool<D>>, table: Table, sql: SqlStr) -> Arc<Self> {
+        Arc::new(Self { pool, table, sql, task: Upkeep::default() })
+    }
+
+    pub(super) fn ensure_running(self: &Arc<Self>) {
+        self.task.ensure_running(|| run(Arc::downgrade(self)));
+    }
+
+    async fn delete_batch(&self) -> Result<u64, StoreError> {
+        let mut connection = self.pool.writer().await?;
+        let result = connection.run(&self.sql, &[Arg::Int(BATCH.into())]).await;
+        connection.give_back_after(&result);
+        Ok(D::unless_conflict(&self.table, result)?.map_or(0, |reply| reply.changed))
+    }
+}
+
+async fn run<D: Dialect>(purge: Weak<Purge<D>>) {
     let mut rest = SHORTEST_REST;
     loop {
         sleep(rest).await;
-        let Some(records) = records.upgrade().filter(|records| !records.pool.pool().is_closed())
-        else {
+        let Some(purge) = purge.upgrade().filter(|purge| !purge.pool.pool().is_closed()) else {
             return;
         };
         let started = Instant::now();
-        let deleted = match timeout(BATCH_TIMEOUT, delete_batch(&records)).await {
+        let deleted = match timeout(BATCH_TIMEOUT, purge.delete_batch()).await {
             Ok(Ok(deleted)) => deleted,
             Ok(Err(error)) => report(&error),
             Err(elapsed) => report(&elapsed),
@@ -37,13 +64,6 @@ pub(super) async fn run<D: Dialect>(records: Weak<Records<D>>) {
             _ => SHORTEST_REST,
         };
     }
-}
-
-async fn delete_batch<D: Dialect>(records: &Records<D>) -> Result<u64, StoreError> {
-    let mut connection = records.pool.writer().await?;
-    let result = D::execute(&mut connection, &records.sql.purge, &[Arg::Int(BATCH.into())]).await;
-    connection.give_back_after(&result);
-    Ok(records.unless_conflict(result.map(Some))?.unwrap_or(0))
 }
 
 fn report(error: &(dyn Error + 'static)) -> u64 {

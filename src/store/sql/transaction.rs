@@ -1,4 +1,4 @@
-//! The handler's transaction, which holds the record's row and completes it last.
+//! The handler's transaction, which marks the record's row first and completes it last.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -6,37 +6,56 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use tokio::runtime::Handle;
+use sqlx::Connection;
 use tokio::time::timeout;
 
-use super::dialect::{Arg, Dialect};
-use super::failure::{Backoff, TRANSACTION_GONE};
-use super::pool::{Borrowed, Turn};
+use super::backoff::Backoff;
+use super::driver::Arg;
+use super::failure::{Fault, TRANSACTION_GONE};
 use super::records::Records;
+use super::session::Session;
+use super::transacting::{ENDED_BY_HAND, Held, Transacting, Uncommitted, Undone};
 use crate::RecordId;
 use crate::store::transaction::{Begun, Transaction, TransactionError};
 use crate::store::{StoreError, StoreErrorKind, Write, Written};
 
-/// Longer than SQLite's default wait for its write lock.
-const CLEANUP_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long to look for the marker after a connection has broken. The server may well be down,
+/// and a marker that is missed here still keeps the record from being freed.
+const MARKER_PATIENCE: Duration = Duration::from_millis(500);
+/// Each savepoint that a handler drops can leave one error for the next statement to meet.
+const MOST_STALE_ERRORS: usize = 64;
 
-impl<D: Dialect> Records<D> {
+const ENDED_BY_SQLX: &str = "the transaction ended behind the layer's back, so some of the \
+    handler's writes may be committed: sqlx ends it when a nested `begin` fails or is cancelled";
+
+impl<D: Transacting> Records<D> {
     pub(super) async fn begin(
         self: &Arc<Self>,
-        id: RecordId,
         claimed: Bytes,
+        marker: Write,
     ) -> Result<Begun, StoreError> {
-        let mut backoff = Backoff::default();
+        let (id, mut backoff) = (marker.id, Backoff::default());
         loop {
             let turn = self.pool.turn(id).await?;
-            let mut session = Session::new(self.pool.writer().await?, turn);
-            let result = D::begin(session.connection()?, &self.table, id, &claimed).await;
-            if let Ok(true) = result {
-                let records = Arc::clone(self);
-                return Ok(Begun::Open(Box::new(Open { records, claimed, session })));
+            let connection = self.pool.writer().await?;
+            let held = Held {
+                table: self.table.clone(),
+                claimed: claimed.clone(),
+                marker: marker.clone(),
+                complete: self.sql.complete.clone(),
+                keeps_statements: connection.keeps_statements(),
+            };
+            let mut session = Session::new(connection, turn);
+            let result = async { D::begin(session.connection()?, &held).await }.await;
+            match &result {
+                Ok(true) => {
+                    let records = Arc::clone(self);
+                    return Ok(Begun::Open(Box::new(Open { records, held, session })));
+                }
+                Err(error) if D::fault_of(error) == Fault::ReadOnly => session.abandon(),
+                _ => session.clear().await,
             }
-            session.rollback().await;
-            self.unless_conflict(result.map(Some))?;
+            D::unless_conflict(&self.table, result)?;
             match self.read(id).await? {
                 None => return Ok(Begun::Displaced(Written::Absent)),
                 Some(entry) if entry.value != claimed => {
@@ -57,41 +76,120 @@ impl<D: Dialect> Records<D> {
     }
 }
 
-struct Open<D: Dialect> {
+struct Open<D: Transacting> {
     records: Arc<Records<D>>,
-    claimed: Bytes,
+    held: Held,
     session: Session<D>,
 }
 
-impl<D: Dialect> Open<D> {
-    async fn complete_and_commit(&mut self, done: &Write) -> Result<(), StoreError> {
-        let records = &self.records;
-        let connection = self.session.connection()?;
-        let [id, value, ttl] = Arg::of(done);
-        let args = [value, ttl, id, Arg::Bytes(&self.claimed)];
-        match D::execute(connection, &records.sql.complete, &args).await {
-            Ok(0) => Err(gone()),
-            // Counted only now, when the rollback that a dropped savepoint queues has been run.
-            Ok(_) => match D::depth(connection) {
-                0 => Err(gone()),
-                1 => D::commit(connection).await.map_err(|error| records.failed(error)),
-                _ => Err(refused("the handler left a nested transaction open")),
-            },
-            Err(error) => Err(match records.failed(error) {
-                error if error.kind() != StoreErrorKind::Uncertain => error,
-                // Whatever became of the statement, no commit follows it.
-                error => {
-                    let message = "cannot complete the record, so nothing was committed";
-                    StoreError::with_source(StoreErrorKind::Refused, message, error)
-                }
-            }),
+impl<D: Transacting> Open<D> {
+    fn depth(&mut self) -> usize {
+        self.session.connection().map_or(0, |connection| D::depth(connection))
+    }
+
+    async fn complete(&mut self, done: &Write) -> Result<(), TransactionError> {
+        if D::IS_EMBEDDED
+            && let Ok(connection) = self.session.connection()
+        {
+            // A dropped savepoint counts as open until its rollback has run. If the connection is
+            // broken, the commit says so.
+            let _ = connection.ping().await;
         }
+        let result = match self.depth() {
+            0 => Err(Uncommitted::Unchecked(None)),
+            1 => async { D::commit(self.session.connection()?, &self.held, done).await }.await,
+            _ => {
+                self.undo().await?;
+                let message = "the handler left a nested transaction open";
+                return Err(TransactionError::Store(refused(message)));
+            }
+        };
+        let error = match result {
+            Ok(()) => {
+                self.session.give_back();
+                return Ok(());
+            }
+            Err(Uncommitted::Unchecked(error)) => {
+                self.undo().await?;
+                error.map_or_else(|| refused(TRANSACTION_GONE), |error| self.not_completed(error))
+            }
+            Err(Uncommitted::BeforeCommit(error)) => {
+                self.session.clear().await;
+                self.not_completed(error)
+            }
+            Err(Uncommitted::AtCommit(error)) => {
+                self.session.clear().await;
+                if error.as_database_error().is_some_and(D::is_deferred_refusal) {
+                    let message = format!("{} refused the handler's writes at the commit", D::NAME);
+                    let error = StoreError::with_source(StoreErrorKind::Refused, message, error);
+                    return Err(TransactionError::Rejected(error));
+                }
+                D::failed(&self.held.table, error)
+            }
+        };
+        Err(TransactionError::Store(error))
+    }
+
+    /// Whatever became of the statement that failed, no commit followed it.
+    fn not_completed(&self, error: sqlx::Error) -> StoreError {
+        match D::failed(&self.held.table, error) {
+            error if error.kind() != StoreErrorKind::Uncertain => error,
+            error => {
+                let message = "cannot complete the record, so nothing was committed";
+                StoreError::with_source(StoreErrorKind::Refused, message, error)
+            }
+        }
+    }
+
+    /// Rolls back, and fails if some of the handler's writes may have been committed all the same.
+    async fn undo(&mut self) -> Result<(), TransactionError> {
+        let cause = match self.roll_back().await {
+            Ok(None) => {
+                self.session.give_back();
+                return Ok(());
+            }
+            Ok(Some(cause)) => cause,
+            Err(error) => {
+                tracing::debug!(%error, "cannot roll back; closing the connection");
+                self.session.abandon();
+                let marker = &self.held.marker;
+                match timeout(MARKER_PATIENCE, self.records.read(marker.id)).await {
+                    Ok(Ok(Some(entry))) if entry.value == marker.value => ENDED_BY_HAND,
+                    _ => return Ok(()),
+                }
+            }
+        };
+        self.session.abandon();
+        Err(TransactionError::EndedEarly(refused(cause)))
+    }
+
+    /// Gives the reason to fear a commit, if there is one.
+    async fn roll_back(&mut self) -> sqlx::Result<Option<&'static str>> {
+        if self.depth() == 0 && !D::IS_EMBEDDED {
+            return Ok(Some(ENDED_BY_SQLX));
+        }
+        let (connection, marker) = (self.session.connection()?, &self.held.marker);
+        for _ in 0..MOST_STALE_ERRORS {
+            if !matches!(connection.flush().await, Err(sqlx::Error::Database(_))) {
+                break;
+            }
+        }
+        Ok(match D::rollback(connection, &self.held).await? {
+            Undone::Whole => None,
+            Undone::Partly(cause) => Some(cause),
+            Undone::Earlier => {
+                let mut read =
+                    connection.run(&self.records.sql.read, &[Arg::id(&marker.id)]).await?;
+                let value = read.rows.pop().and_then(|row| row.value);
+                value.is_some_and(|value| value == marker.value).then_some(ENDED_BY_HAND)
+            }
+        })
     }
 }
 
-impl<D: Dialect> Transaction for Open<D> {
+impl<D: Transacting> Transaction for Open<D> {
     fn connection(&mut self) -> Option<&mut dyn Any> {
-        let connection = self.session.connection().ok()?;
+        let connection: &mut D::Connection = self.session.connection().ok()?;
         // sqlx rolls back the outer transaction when a nested `begin` fails or is dropped.
         (D::depth(connection) > 0).then_some(connection)
     }
@@ -100,78 +198,14 @@ impl<D: Dialect> Transaction for Open<D> {
         mut self: Box<Self>,
         done: Write,
     ) -> BoxFuture<'static, Result<(), TransactionError>> {
-        Box::pin(async move {
-            let result = self.complete_and_commit(&done).await;
-            match result {
-                Ok(()) => self.session.give_back(),
-                Err(_) => self.session.rollback().await,
-            }
-            result.map_err(TransactionError::Store)
-        })
+        Box::pin(async move { self.complete(&done).await })
     }
 
-    fn rollback(self: Box<Self>) -> BoxFuture<'static, Result<(), TransactionError>> {
-        Box::pin(async move {
-            self.session.rollback().await;
-            Ok(())
-        })
+    fn rollback(mut self: Box<Self>) -> BoxFuture<'static, Result<(), TransactionError>> {
+        Box::pin(async move { self.undo().await })
     }
-}
-
-fn gone() -> StoreError {
-    refused(TRANSACTION_GONE)
 }
 
 fn refused(message: &'static str) -> StoreError {
     StoreError::new(StoreErrorKind::Refused, message)
-}
-
-/// A connection that may be inside a transaction. It returns to the pool clean, or not at all.
-struct Session<D: Dialect>(Option<(Borrowed<D>, Turn<D>)>);
-
-impl<D: Dialect> Session<D> {
-    fn new(mut connection: Borrowed<D>, turn: Turn<D>) -> Self {
-        connection.taint();
-        Self(Some((connection, turn)))
-    }
-
-    fn connection(&mut self) -> Result<&mut D::Connection, StoreError> {
-        self.0.as_mut().map(|(connection, _)| &mut **connection).ok_or_else(gone)
-    }
-
-    fn give_back(mut self) {
-        if let Some((connection, _turn)) = self.0.take() {
-            connection.give_back();
-        }
-    }
-
-    /// If the statement fails, closing the connection has the same effect.
-    async fn rollback(mut self) {
-        let Ok(connection) = self.connection() else { return };
-        match D::rollback(connection).await {
-            Ok(()) => self.give_back(),
-            Err(error) => {
-                tracing::debug!(%error, "cannot roll back; closing the connection");
-                self.0 = None;
-            }
-        }
-    }
-}
-
-impl<D: Dialect> Drop for Session<D> {
-    fn drop(&mut self) {
-        // A server's connection is closed. An embedded database may live in its connection, and
-        // the next writer must not start before this one has let go.
-        if D::IS_EMBEDDED
-            && let Some((mut connection, turn)) = self.0.take()
-            && let Ok(runtime) = Handle::try_current()
-        {
-            runtime.spawn(async move {
-                if let Ok(Ok(())) = timeout(CLEANUP_TIMEOUT, D::rollback(&mut connection)).await {
-                    connection.give_back();
-                }
-                drop(turn);
-            });
-        }
-    }
 }

@@ -1,0 +1,103 @@
+//! What differs from one database to the next in a handler's transaction.
+//!
+//! Each begins by writing the marker and setting a savepoint. The savepoint lasts exactly as long
+//! as the transaction, so it tells at the end whether this is still the one that the layer began.
+
+use bytes::Bytes;
+use sqlx::SqlStr;
+use sqlx::error::DatabaseError;
+
+use super::dialect::Dialect;
+use super::driver::Pending;
+use super::table::Table;
+use crate::store::Write;
+
+pub(super) trait Transacting: Dialect {
+    /// Opens a transaction and writes the marker. False if the row does not hold the claim.
+    ///
+    /// However this ends, the connection needs a `commit`, a `rollback` or a `clear`.
+    fn begin(connection: &mut Self::Connection, held: &Held) -> impl Pending<bool>;
+
+    /// Writes `done` and commits the transaction that `begin` opened and no other. Unless it
+    /// fails, it undoes the settings of `begin`.
+    fn commit(
+        connection: &mut Self::Connection,
+        held: &Held,
+        done: &Write,
+    ) -> impl Pending<(), Uncommitted>;
+
+    /// As `clear`, but finds out what had become of the transaction that `begin` opened.
+    fn rollback(connection: &mut Self::Connection, held: &Held) -> impl Pending<Undone>;
+
+    /// Ends whatever is open, and undoes the settings of `begin`.
+    fn clear(connection: &mut Self::Connection) -> impl Pending<()>;
+
+    /// What is left to do before the pool gets the connection, for which no caller need wait.
+    fn tidy(_: &mut Self::Connection) -> impl Pending<()> {
+        async { Ok(()) }
+    }
+
+    /// Whether this error of a `COMMIT` is the answer of a deferred constraint.
+    fn is_deferred_refusal(_: &dyn DatabaseError) -> bool {
+        false
+    }
+}
+
+/// The row that a transaction holds, and how to reach it.
+pub(super) struct Held {
+    pub(super) table: Table,
+    pub(super) claimed: Bytes,
+    pub(super) marker: Write,
+    /// The dialect's [`complete`](super::dialect::Statements::complete).
+    pub(super) complete: SqlStr,
+    pub(super) keeps_statements: bool,
+}
+
+/// Where a commit stopped.
+pub(super) enum Uncommitted {
+    /// Before the transaction was known to be the layer's own. There is no error if the row did
+    /// not hold the marker.
+    Unchecked(Option<sqlx::Error>),
+    /// In the layer's own transaction, before the `COMMIT`.
+    BeforeCommit(sqlx::Error),
+    /// At the `COMMIT`, which the error may or may not rule out.
+    AtCommit(sqlx::Error),
+}
+
+impl From<sqlx::Error> for Uncommitted {
+    fn from(error: sqlx::Error) -> Self {
+        Self::Unchecked(Some(error))
+    }
+}
+
+/// What a rollback found.
+pub(super) enum Undone {
+    /// The layer's transaction was still there, and all its writes are gone.
+    Whole,
+    /// It had ended already, and nothing was committed after that. The marker tells how it ended.
+    #[cfg_attr(not(any(feature = "mysql", feature = "sqlite")), expect(dead_code))]
+    Earlier,
+    /// Some writes may have stayed, for this reason. The connection is not fit for further use.
+    #[cfg_attr(not(any(feature = "mysql", feature = "postgres")), expect(dead_code))]
+    Partly(&'static str),
+}
+
+pub(super) const ENDED_BY_HAND: &str = "the transaction ended behind the layer's back, so some of \
+    the handler's writes may be committed: look for COMMIT, ROLLBACK or BEGIN, or on MySQL for DDL \
+    or LOCK TABLES, in the handler and in the procedures that it calls";
+
+#[cfg(any(feature = "mysql", feature = "postgres"))]
+impl Uncommitted {
+    /// For a script that starts by releasing the savepoint, and commits after `before` statements.
+    pub(super) fn at(halt: super::driver::Halt, before: usize, is_answer: bool) -> Self {
+        match halt.done {
+            // A connection that breaks loses the replies of statements that did run.
+            _ if !is_answer => Self::AtCommit(halt.error),
+            0 => Self::Unchecked(Some(halt.error)),
+            done if done < before => Self::BeforeCommit(halt.error),
+            done if done == before => Self::AtCommit(halt.error),
+            // The commit has happened, so the server's error must not pass for a refusal of it.
+            _ => Self::AtCommit(std::io::Error::other(halt.error).into()),
+        }
+    }
+}
