@@ -31,6 +31,7 @@ pages! {
     Operations: "operations.md",
     Payloads: "payloads.md",
     Performance: "performance.md",
+    Protocols: "protocols.md",
     Redis: "redis.md",
     RedisFailover: "redis-failover.md",
     Settings: "settings.md",

@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 use http::Response;
 use pin_project_lite::pin_project;
 
+use super::Refuser;
 use crate::Body;
 use crate::engine::{Caller, Detachable, Shared};
 
@@ -25,14 +26,14 @@ pin_project! {
 pin_project! {
     #[project = KindProjection]
     enum Kind<F, B, E> where B: 'static, E: 'static {
-        Untouched { #[pin] future: F },
+        Untouched { #[pin] future: F, refuser: Refuser },
         Guarded { work: Detachable<Result<Response<Body<B>>, E>> },
     }
 }
 
 impl<F, B, E> ResponseFuture<F, B, E> {
-    pub(crate) fn untouched(future: F) -> Self {
-        Self { kind: Kind::Untouched { future } }
+    pub(crate) fn untouched(future: F, refuser: Refuser) -> Self {
+        Self { kind: Kind::Untouched { future, refuser } }
     }
 
     pub(crate) fn guarded<W>(
@@ -55,8 +56,8 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         match self.project().kind.project() {
-            KindProjection::Untouched { future } => {
-                future.poll(cx).map_ok(|response| response.map(Body::untouched))
+            KindProjection::Untouched { future, refuser } => {
+                future.poll(cx).map_ok(|response| refuser.review(response.map(Body::untouched)))
             }
             KindProjection::Guarded { work } => Pin::new(work).poll(cx),
         }

@@ -5,11 +5,13 @@ pub(crate) mod axum;
 mod delivery;
 mod future;
 mod handler;
+mod refusal;
 mod run;
 mod settings;
 
 pub use future::ResponseFuture;
 pub(crate) use handler::Handler;
+pub(crate) use refusal::Refuser;
 pub(crate) use run::run_handler;
 pub(crate) use settings::{Settings, http_settings, limit_settings};
 

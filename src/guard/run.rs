@@ -8,56 +8,18 @@ use http::{Request, Response, request, response};
 use tower_service::Service;
 
 use super::delivery::{commit, stream};
-use super::{Handler, SendBody, Settings};
+use super::{Handler, Refuser, SendBody, Settings};
 use crate::engine::{Ending, Interrupted, Kind, Run};
+use crate::response::Judge;
 use crate::response::capture::Capture;
 use crate::response::pipe::End;
 use crate::response::stored::Keep;
-use crate::response::{Judge, grpc};
-use crate::telemetry::Trace;
 use crate::{Body, Outcome, Rejection};
-
-/// What it takes to refuse a request once the handler has its head.
-struct Refuser<'a> {
-    settings: &'a Settings,
-    is_grpc: bool,
-    /// Copied only if `on_reject` will want it.
-    head: Option<Box<request::Parts>>,
-}
 
 /// How a run ends without a response.
 enum Failure<E> {
     Error(E),
     Interrupted(Interrupted),
-}
-
-impl Settings {
-    pub(crate) fn refuse<B>(
-        &self,
-        trace: &Trace,
-        rejection: Rejection,
-        head: &request::Parts,
-    ) -> Response<Body<B>> {
-        trace.decided(rejection.code());
-        self.respond(rejection, Some(head), grpc::is_grpc(&head.headers))
-    }
-
-    fn respond<B>(
-        &self,
-        rejection: Rejection,
-        head: Option<&request::Parts>,
-        is_grpc: bool,
-    ) -> Response<Body<B>> {
-        let custom =
-            self.on_reject.as_ref().zip(head).and_then(|(make, head)| make(&rejection, head));
-        rejection.respond(custom, is_grpc).map(|data| Body::buffered(data, None))
-    }
-}
-
-impl Refuser<'_> {
-    fn refuse<B>(&self, rejection: Rejection) -> Response<Body<B>> {
-        self.settings.respond(rejection, self.head.as_deref(), self.is_grpc)
-    }
 }
 
 /// Rare paths are boxed throughout, to keep the future small for the usual one.
@@ -73,9 +35,7 @@ where
     S: Service<Request<Body<In>>, Response = Response<Out>>,
     Out: SendBody,
 {
-    let is_grpc = grpc::is_grpc(&head.headers);
-    let copy = settings.on_reject.is_some().then(|| Box::new(head.clone()));
-    let refuser = Refuser { settings, is_grpc, head: copy };
+    let refuser = settings.refuser(&head);
     let request = Request::from_parts(head, body);
     Box::pin(async move {
         if handler.has_waited()
@@ -95,7 +55,9 @@ where
         let mut capture = Capture::new(&head, body, judge(settings, &run, &head), keep);
         if run.is_transactional() {
             let committed = Box::pin(commit(run, head, capture)).await;
-            return Ok(committed.unwrap_or_else(|rejection| refuser.refuse(rejection)));
+            return Ok(
+                refuser.review(committed.unwrap_or_else(|rejection| refuser.refuse(rejection)))
+            );
         }
         // No waker is needed: a body that is not ready is polled again by its task.
         let end = match capture.poll_ahead(&mut Context::from_waker(Waker::noop())) {
@@ -103,17 +65,17 @@ where
             Poll::Pending => None,
         };
         let Some(end @ End::Complete(_)) = end else {
-            return Ok(Box::pin(stream(run, head, capture, end)).await);
+            return Ok(refuser.review(Box::pin(stream(run, head, capture, end)).await));
         };
         let (conclusion, data) = capture.conclude(&end);
         run.settle(conclusion.into_ending()).await;
-        Ok(Response::from_parts(head, Body::buffered(data, end.into_trailers())))
+        Ok(refuser.review(Response::from_parts(head, Body::buffered(data, end.into_trailers()))))
     })
 }
 
 async fn fail<B, E>(
     run: Run,
-    refuser: Refuser<'_>,
+    refuser: Refuser,
     failure: Failure<E>,
     ending: Ending,
 ) -> Result<Response<Body<B>>, E> {
@@ -133,7 +95,7 @@ async fn fail<B, E>(
 fn judge(settings: &Settings, run: &Run, head: &response::Parts) -> Judge {
     let stated = head.extensions.get::<Outcome>().copied();
     let stated = stated.or_else(|| settings.classify.as_ref()?(head));
-    Judge::new(head, stated, run.engine().terms.kind == Kind::Key)
+    Judge::new(head, stated, run.engine().terms.kind == Kind::Key, &settings.final_refusals)
 }
 
 fn flatten<T, E>(result: Result<Result<T, E>, Interrupted>) -> Result<T, Failure<E>> {

@@ -10,7 +10,8 @@ use crate::request::{full_path, route};
 use crate::{Outcome, Rejection, Scope};
 
 type Classify = dyn Fn(&response::Parts) -> Option<Outcome> + Send + Sync;
-type OnReject = dyn Fn(&Rejection, &request::Parts) -> Option<Response<Bytes>> + Send + Sync;
+pub(super) type OnReject =
+    dyn Fn(&Rejection, &request::Parts) -> Option<Response<Bytes>> + Send + Sync;
 type Skip = dyn Fn(&request::Parts) -> bool + Send + Sync;
 
 #[derive(Clone)]
@@ -19,6 +20,8 @@ pub(crate) struct Settings {
     pub(crate) namespace: String,
     pub(crate) limits: Limits,
     pub(crate) classify: Option<Arc<Classify>>,
+    /// The statuses that are replayed for a key, though they had no effect.
+    pub(crate) final_refusals: Vec<u16>,
     pub(crate) on_reject: Option<Arc<OnReject>>,
     pub(crate) skip: Option<Arc<Skip>>,
     pub(crate) skipped_paths: Vec<String>,
@@ -31,6 +34,7 @@ impl Settings {
             namespace: "once".to_owned(),
             limits: Limits::default(),
             classify: None,
+            final_refusals: vec![402, 409, 410, 422],
             on_reject: None,
             skip: None,
             skipped_paths: Vec::new(),
@@ -44,6 +48,10 @@ impl Settings {
         if !self.skipped_paths.iter().all(|path| route::is_valid(path)) {
             let problem = "must be a path such as `/login`, `/carts/{id}` or `/public/{*rest}`";
             return Err(ConfigError::new("skip_path", problem));
+        }
+        if !self.final_refusals.iter().all(|status| (400..499).contains(status) && *status != 408) {
+            let problem = "must be 4xx statuses other than 408 and 499, which can follow an effect";
+            return Err(ConfigError::new("final_refusals", problem));
         }
         self.scope.check()?;
         self.limits.check()
@@ -118,6 +126,9 @@ macro_rules! http_settings {
 
         /// Makes the response for a refusal. `None` keeps the default one. `Once-Code` and
         /// `Retry-After` are added either way.
+        ///
+        /// It is also asked when a handler or an extractor answers with one of this crate's errors,
+        /// unless a layer further in has an `on_reject` too.
         pub fn on_reject(
             mut self,
             respond: impl Fn(&$crate::Rejection, &http::request::Parts) -> Option<http::Response<bytes::Bytes>>
@@ -133,7 +144,7 @@ macro_rules! http_settings {
         ///
         /// Give the whole path, with the prefix of a nested router. As in a router, `{name}` stands
         /// for any one segment, and a last `{*name}` for the rest. It covers every path that fits,
-        /// even one that has a route of its own.
+        /// even one that has a route of its own. `to_builder` does not carry it over.
         pub fn skip_path(mut self, path: &str) -> Self {
             self.$($settings).+.skipped_paths.push(path.to_owned());
             self

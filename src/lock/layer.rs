@@ -46,7 +46,9 @@ impl LockLayer {
 
     /// Starts from this layer's settings and store, for another route. The two share `drain`.
     pub fn to_builder(&self) -> LockBuilder {
-        self.0.options.clone()
+        let mut builder = self.0.options.clone();
+        builder.settings.skipped_paths.clear();
+        builder
     }
 
     /// Waits until every holder has ended and released its lock. See

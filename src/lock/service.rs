@@ -42,7 +42,9 @@ where
         let (mut head, body) = request.map(Body::untouched).into_parts();
         let options = &self.layer.0.options;
         if head.method.is_safe() || options.settings.skips(&head) {
-            return ResponseFuture::untouched(self.inner.call(Request::from_parts(head, body)));
+            let refuser = options.settings.reviewer(&head);
+            let request = Request::from_parts(head, body);
+            return ResponseFuture::untouched(self.inner.call(request), refuser);
         }
         let layer = Arc::clone(&self.layer.0);
         let mut handler = Handler::take(&mut self.inner);

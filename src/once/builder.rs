@@ -24,7 +24,9 @@ pub struct OnceBuilder<S = ()> {
 }
 
 impl<S> OnceBuilder<S> {
-    pub(super) fn new(shared: Arc<Shared>, options: Options) -> Self {
+    pub(super) fn new(shared: Arc<Shared>, mut options: Options) -> Self {
+        // A layer for one route is often built from the layer that skips that route.
+        options.settings.skipped_paths.clear();
         Self { store: PhantomData, shared, options, bad_header: None }
     }
 
@@ -108,6 +110,16 @@ impl<S> OnceBuilder<S> {
     /// [`OnDoubt::Refuse`].
     pub fn on_doubt(mut self, on_doubt: OnDoubt) -> Self {
         self.options.on_doubt = on_doubt;
+        self
+    }
+
+    /// The statuses by which a handler refuses a key for good, so that its retries get the same
+    /// refusal. The default is 402, 409, 410 and 422. After another refusal the key can run again.
+    ///
+    /// axum's `Json` rejects a body with 422. With `.final_refusals([402, 409, 410])` the client
+    /// can correct that body and keep its key. It does not apply to gRPC statuses.
+    pub fn final_refusals(mut self, statuses: impl IntoIterator<Item = u16>) -> Self {
+        self.options.settings.final_refusals = statuses.into_iter().collect();
         self
     }
 

@@ -19,6 +19,8 @@ pub(super) struct Submit<'a> {
     pub(super) kind: Kind,
     pub(super) subject: Subject,
     pub(super) key: Option<Cow<'a, str>>,
+    /// Whether its response is stored and given to duplicates.
+    pub(super) replays: bool,
 }
 
 impl Options {
@@ -129,6 +131,8 @@ impl Options {
             Some(key) => (subject(Kind::Key, &[method, path, key.as_bytes()], payload), Some(key)),
             None => (subject(Kind::Content, &[method, path, payload_bytes], None), None),
         };
-        Ok(Some(Submit { kind, subject, key }))
+        // Without a key, nothing shows that two strangers' equal requests came from one of them.
+        let may_be_anothers = kind == Kind::Content && user.is_among_strangers();
+        Ok(Some(Submit { kind, subject, key, replays: self.replays() && !may_be_anothers }))
     }
 }

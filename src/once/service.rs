@@ -7,15 +7,16 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use futures_util::future::Either;
 use http::request::Parts;
-use http::{Request, Response};
+use http::{HeaderMap, Request, Response};
 use tower_service::Service;
 
 use super::identify::Submit;
 use super::layer::Inner;
 use super::{OnStoreError, OnceLayer, token};
 use crate::engine::{Caller, Run, Verdict};
-use crate::guard::{Handler, SendBody, run_handler};
+use crate::guard::{Handler, Refuser, SendBody, run_handler};
 use crate::response::replay::replay;
+use crate::response::stored::Keep;
 use crate::{Attempt, Body, BoxError, RecordId, Rejection, RejectionKind, ResponseFuture};
 
 /// The service that [`OnceLayer`] makes. Refusals are responses, so its error is that of `S`.
@@ -44,8 +45,9 @@ where
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let (mut head, body) = request.into_parts();
         if self.layer.0.options.passes(&head) {
+            let refuser = self.layer.0.options.settings.reviewer(&head);
             let request = Request::from_parts(head, Body::untouched(body));
-            return ResponseFuture::untouched(self.inner.call(request));
+            return ResponseFuture::untouched(self.inner.call(request), refuser);
         }
         let layer = Arc::clone(&self.layer.0);
         let mut handler = Handler::take(&mut self.inner);
@@ -53,14 +55,16 @@ where
             let (options, trace) = (&layer.options, &caller.trace);
             let admission = admit(&layer, &caller, &mut handler, &mut head, body).await;
             let response = match admission {
-                Ok(Admission::Run(run, body)) => {
+                Ok(Admission::Run(run, keep, body)) => {
                     trace.decided("run");
-                    let keep = options.keep();
                     Either::Left(run_handler(&options.settings, keep, run, handler, head, body))
                 }
-                Ok(Admission::Unguarded(body)) => {
-                    Either::Right(Box::pin(unguarded(handler, head, body)))
-                }
+                Ok(Admission::Unguarded(body)) => Either::Right(Box::pin(unguarded(
+                    options.settings.reviewer(&head),
+                    handler,
+                    head,
+                    body,
+                ))),
                 Ok(Admission::Replay(response)) => return Ok(response),
                 Err(rejection) => return Ok(options.settings.refuse(trace, rejection, &head)),
             };
@@ -70,7 +74,7 @@ where
 }
 
 enum Admission<In, Out> {
-    Run(Run, Body<In>),
+    Run(Run, Keep, Body<In>),
     Unguarded(Body<In>),
     Replay(Response<Body<Out>>),
 }
@@ -84,7 +88,7 @@ async fn admit<S: Clone + Send, In: SendBody, Out>(
     body: In,
 ) -> Result<Admission<In, Out>, Rejection> {
     let (submit, body) = layer.options.identify(head, body).await?;
-    let Some(Submit { kind, subject, key }) = &submit else {
+    let Some(Submit { kind, subject, key, replays }) = &submit else {
         caller.trace.decided("pass");
         return Ok(Admission::Unguarded(body));
     };
@@ -104,21 +108,23 @@ async fn admit<S: Clone + Send, In: SendBody, Out>(
             None
         }
         Err(verdict) => {
-            let replay = answer(layer, subject.id, verdict, head)?;
+            let replay = answer(subject.id, verdict, replays.then_some(&head.headers))?;
             caller.trace.decided("replay");
             return Ok(Admission::Replay(replay));
         }
     };
     let attempt = Attempt::new(*kind, subject.id, subject.payload, key.as_deref(), run.as_ref());
+    let keep = if *replays { layer.options.keep() } else { Keep::STATUS_ONLY };
     drop(submit);
     head.extensions.insert(attempt);
     Ok(match run {
-        Some(run) => Admission::Run(run, body),
+        Some(run) => Admission::Run(run, keep, body),
         None => Admission::Unguarded(body),
     })
 }
 
 async fn unguarded<S, In, Out>(
+    refuser: Refuser,
     handler: Handler<S>,
     head: Parts,
     body: Body<In>,
@@ -126,18 +132,19 @@ async fn unguarded<S, In, Out>(
 where
     S: Service<Request<Body<In>>, Response = Response<Out>>,
 {
-    Ok(handler.call(Request::from_parts(head, body)).await?.map(Body::untouched))
+    let response = handler.call(Request::from_parts(head, body)).await?;
+    Ok(refuser.review(response.map(Body::untouched)))
 }
 
+/// `request` is `None` where a duplicate gets no replay.
 fn answer<B>(
-    layer: &Inner,
     id: RecordId,
     verdict: Verdict,
-    head: &Parts,
+    request: Option<&HeaderMap>,
 ) -> Result<Response<Body<B>>, Rejection> {
     Err(match verdict {
         Verdict::Done(answer) => {
-            return replay(id, &answer, layer.options.replays().then_some(&head.headers));
+            return replay(id, &answer, request);
         }
         Verdict::Running | Verdict::CoolingDown(_) => {
             Rejection::new(RejectionKind::InFlight, "This request is still being processed.")

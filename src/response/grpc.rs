@@ -1,7 +1,7 @@
 //! The little of gRPC that the layers need.
 
 use http::header::CONTENT_TYPE;
-use http::{HeaderMap, HeaderName};
+use http::{HeaderMap, HeaderName, HeaderValue};
 
 pub(super) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 
@@ -23,6 +23,11 @@ pub(super) const UNAUTHENTICATED: u8 = 16;
 /// gRPC-Web counts too.
 pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
     has_type(headers, b"application/grpc")
+}
+
+/// The type of a gRPC call, such as `application/grpc-web+proto`, which its client expects back.
+pub(crate) fn content_type(headers: &HeaderMap) -> Option<HeaderValue> {
+    is_grpc(headers).then(|| headers.get(CONTENT_TYPE).cloned()).flatten()
 }
 
 /// Its trailers travel inside the body.

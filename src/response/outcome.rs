@@ -41,7 +41,12 @@ pub(crate) struct Judge {
 }
 
 impl Judge {
-    pub(crate) fn new(head: &Parts, stated: Option<Outcome>, keeps_refusals: bool) -> Self {
+    pub(crate) fn new(
+        head: &Parts,
+        stated: Option<Outcome>,
+        keeps_refusals: bool,
+        finals: &[u16],
+    ) -> Self {
         // Another service's `in-flight` or `busy`, passed on by the handler, is not final.
         let passes = head.status == StatusCode::CONFLICT
             && [Rejection::CODE_HEADER, RETRY_AFTER]
@@ -58,7 +63,7 @@ impl Judge {
                     .or_else(assumed)
                     .map(|code| by_grpc_status(code, refusal))
             }
-            None => Some(by_http_status(head.status, refusal)),
+            None => Some(by_http_status(head.status, refusal, finals)),
         };
         Self { by_head, refusal }
     }
@@ -75,10 +80,10 @@ impl Judge {
     }
 }
 
-fn by_http_status(status: StatusCode, refusal: Ruling) -> Ruling {
+fn by_http_status(status: StatusCode, refusal: Ruling, finals: &[u16]) -> Ruling {
     match status.as_u16() {
         ..400 => Ruling::TookEffect,
-        402 | 409 | 410 | 422 => refusal,
+        status if finals.contains(&status) => refusal,
         408 => Ruling::Unknown,
         400..=499 | 501 | 503 => Ruling::Failed,
         _ => Ruling::Unknown,

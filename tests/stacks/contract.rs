@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
 use tower_once::store::MemoryStore;
-use tower_once::{Identity, LockLayer, OnDuplicate, OnceLayer, Scope};
+use tower_once::{Identity, LockLayer, OnDuplicate, OnceLayer, RejectionKind, Scope};
 
 use crate::support::store::Switchable;
 use crate::support::{code, header, once};
@@ -75,10 +75,13 @@ async fn every_refusal_is_as_the_table_says() {
     let rows: Vec<Vec<_>> = (section.lines().filter(|line| line.starts_with("| `")))
         .map(|row| row.split('|').skip(1).map(|cell| cell.trim_matches([' ', '`'])).collect())
         .collect();
-    assert_eq!(rows.len(), 14);
+    assert_eq!(rows.len(), 15);
     for row in rows {
         let (name, status, grpc_status, advice) = (row[0], row[1], row[2], row[4]);
         assert!(CONTRACT.contains(&format!("- {name}\n")), "{name} is not in the OpenAPI fragment");
+        if name == RejectionKind::CommitRefused.code() {
+            continue; // It takes a database, so `tests/sql` brings it about.
+        }
 
         let response = provoke(name, "text/plain").await.unwrap();
         assert_eq!((code(&response), response.status().as_str()), (Some(name), status));
@@ -95,9 +98,13 @@ async fn every_refusal_is_as_the_table_says() {
         assert_eq!(problem["record_id"].is_string(), name == "in-doubt");
         assert_eq!(problem["first_status"].is_u64(), name == "duplicate");
 
-        let response = provoke(name, "application/grpc").await.unwrap();
-        assert_eq!((code(&response), response.status()), (Some(name), StatusCode::OK));
-        let sent = tonic::Status::from_header_map(response.headers()).unwrap().code();
-        assert_eq!(format!("{sent:?}").to_uppercase(), grpc_status.replace('_', ""), "{name}");
+        for media_type in ["", "+proto", "-web+proto", "-web-text"] {
+            let media_type = format!("application/grpc{media_type}");
+            let response = provoke(name, &media_type).await.unwrap();
+            assert_eq!((code(&response), response.status()), (Some(name), StatusCode::OK));
+            assert_eq!(header(&response, "content-type"), Some(&*media_type));
+            let sent = tonic::Status::from_header_map(response.headers()).unwrap().code();
+            assert_eq!(format!("{sent:?}").to_uppercase(), grpc_status.replace('_', ""), "{name}");
+        }
     }
 }

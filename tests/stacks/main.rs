@@ -9,7 +9,9 @@ mod grpc_streams;
 mod jobs;
 mod middleware;
 mod plain_hyper;
+mod protocols;
 mod retry_policy;
+mod router;
 mod support;
 mod webhook;
 

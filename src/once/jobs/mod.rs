@@ -62,8 +62,7 @@ impl Jobs {
         E: Send + 'static,
     {
         let layer = Arc::clone(&self.0.0);
-        let namespace = &layer.options.settings.namespace;
-        let id = User::of_job(scope).record_id(namespace, Kind::Key, &[key.as_bytes()]);
+        let id = self.record_id(scope, key);
         let key = (!scope.is_empty() && !key.is_empty()).then(|| key.to_owned());
         Detachable::new("job", &self.0.0.shared.tasks, |caller| async move {
             let trace = &caller.trace;
@@ -92,6 +91,12 @@ impl Jobs {
     /// Waits until every job has ended and its record is written. See [`OnceLayer::drain`].
     pub async fn drain(&self) {
         self.0.drain().await;
+    }
+
+    /// The record of the job with this `scope` and `key`. It does not call the store.
+    pub fn record_id(&self, scope: &str, key: &str) -> RecordId {
+        let namespace = &self.0.0.options.settings.namespace;
+        User::of_job(scope).record_id(namespace, Kind::Key, &[key.as_bytes()])
     }
 
     /// Looks at a record, such as one that a [`JobError`] names.

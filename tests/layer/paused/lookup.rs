@@ -2,7 +2,7 @@
 
 use http::Method;
 use tower_once::store::MemoryStore;
-use tower_once::{Identity, OnceLayer, RecordId, RejectionKind, Scope};
+use tower_once::{Attempt, Identity, JobFailure, Jobs, OnceLayer, RecordId, RejectionKind, Scope};
 
 use crate::kit::{Handler, form, keyed, once, order, users};
 
@@ -56,4 +56,13 @@ fn with_serde_an_id_is_its_hexadecimal_text() {
     assert_eq!(serde_json::from_reader::<_, RecordId>(json.as_bytes()).unwrap(), id);
     let error = serde_json::from_str::<RecordId>("\"ab\"").unwrap_err();
     assert!(error.to_string().contains("64 hexadecimal digits"), "{error}");
+}
+
+#[tokio::test]
+async fn a_jobs_id_comes_from_its_scope_and_key() {
+    let jobs = Jobs::builder(MemoryStore::new()).namespace("shop").build().unwrap();
+    let job = async |attempt: Attempt| Ok::<_, JobFailure<std::io::Error>>(attempt.record_id());
+    let id = jobs.run("payouts", "m-1", job).await.unwrap().value;
+    assert_eq!(jobs.record_id("payouts", "m-1"), id);
+    assert_ne!(jobs.record_id("payouts", "m-2"), id);
 }

@@ -70,3 +70,31 @@ async fn skipped_paths_add_up_and_match_as_routes_do() {
         assert!(error.to_string().contains("skip_path"), "{error}");
     }
 }
+
+#[tokio::test]
+async fn a_layer_built_from_another_guards_the_paths_that_one_skips() {
+    let (handler, stores) = (Handler::default(), Stores::memory());
+    let once = stores.once(0).skip_path("/orders").build().unwrap();
+    let lock = stores.lock(0).skip_path("/orders").build().unwrap();
+    let nobody = order().without("x-user");
+    let skipping = handler.router().layer(lock.clone()).layer(once.clone());
+    assert_eq!(nobody.send(&skipping).await, "201 run 1");
+    let locked = handler.router().layer(lock.to_builder().build().unwrap());
+    for app in [handler.behind(once.to_builder()), locked] {
+        assert_eq!(nobody.send(&app).await, "401 scope-missing");
+    }
+}
+
+#[tokio::test]
+async fn the_final_refusals_can_be_chosen() {
+    let app = Handler::default().behind(once().final_refusals([402, 404]));
+    for (status, is_final) in [("402", true), ("404", true), ("409", false), ("422", false)] {
+        let submit = keyed().key(status).doing(status);
+        submit.send(&app).await;
+        assert_eq!(submit.send(&app).await.summary().ends_with("again"), is_final, "{status}");
+    }
+    for status in [200, 408, 499, 500] {
+        let error = once().final_refusals([status]).build().unwrap_err();
+        assert!(error.to_string().contains("final_refusals"), "{error}");
+    }
+}

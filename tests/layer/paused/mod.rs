@@ -8,6 +8,7 @@ mod identity;
 mod locks;
 mod lookup;
 mod matching;
+mod on_reject;
 mod outcomes;
 mod services;
 mod settings;

@@ -1,6 +1,6 @@
 //! Scopes for tenants and visitors, and locks that know a user by id.
 
-use tower_once::store::MemoryStore;
+use tower_once::store::{MemoryStore, Store};
 use tower_once::{LockLayer, OnceLayer, Scope};
 
 use crate::kit::{Handler, Submit, keyed, order, users};
@@ -73,4 +73,37 @@ async fn layers_that_lock_by_user_id_exclude_each_other_whatever_their_scopes() 
         handler.release();
         assert_eq!(holder.await.unwrap(), "201 run 1");
     }
+}
+
+#[tokio::test]
+async fn a_visitor_with_no_key_never_gets_anothers_response() {
+    let signed_in = || order().header("host", "a.example");
+    let visitor = || signed_in().without("x-user");
+    for scope in [
+        users().or(Scope::shared()),
+        users().or(Scope::host()),
+        Scope::host().and(users().or(Scope::shared())),
+    ] {
+        let (handler, store) = (Handler::default(), MemoryStore::new());
+        let app = handler.behind(OnceLayer::builder(store.clone(), scope));
+        assert_eq!(visitor().send(&app).await, "201 run 1");
+        assert_eq!(visitor().send(&app).await, "409 duplicate");
+        let record = store.read(handler.attempt(1).record_id()).await.unwrap().unwrap();
+        assert!(!record.value.windows(5).any(|bytes| bytes == b"run 1"));
+        for (run, submit) in [(2, visitor().key("k")), (3, signed_in())] {
+            assert_eq!(submit.send(&app).await, &*format!("201 run {run}"));
+            assert_eq!(submit.send(&app).await, &*format!("201 run {run} again"));
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_visitor_does_not_get_a_response_that_another_instance_stored() {
+    let (handler, store) = (Handler::default(), MemoryStore::new());
+    let [storing, falling_back] = [Scope::shared(), users().or(Scope::shared())]
+        .map(|scope| handler.behind(OnceLayer::builder(store.clone(), scope)));
+    let visitor = order().without("x-user");
+    assert_eq!(visitor.send(&storing).await, "201 run 1");
+    assert_eq!(visitor.send(&storing).await, "201 run 1 again");
+    assert_eq!(visitor.send(&falling_back).await, "409 duplicate");
 }
