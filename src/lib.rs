@@ -30,8 +30,8 @@
 //! [`in-doubt`](RejectionKind::InDoubt), and an operator can [`resolve`](OnceLayer::resolve) it.
 //!
 //! The features `axum` and `redis` are on by default. The others are `redis-tls`, `redis-sentinel`,
-//! `redis-cluster`, `mysql`, `postgres`, `sqlite`, `metrics` and `testing`. The manual is the
-//! package's `README.md` and `docs` folder.
+//! `redis-cluster`, `mysql`, `postgres`, `sqlite`, `metrics`, `reqwest` and `testing`. The manual
+//! is the package's `README.md` and `docs` folder.
 //!
 //! **A nested router hides its prefix**, so that `/a/pay` and `/b/pay` would be one record. The
 //! feature `axum` sees the whole path in axum 0.8. Anywhere else, set

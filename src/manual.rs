@@ -12,6 +12,7 @@ macro_rules! pages {
             feature = "redis-cluster",
             feature = "redis-sentinel",
             feature = "redis-tls",
+            feature = "reqwest",
             feature = "testing",
         ))]
         #[doc = include_str!(concat!("../docs/", $file))]

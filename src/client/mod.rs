@@ -17,7 +17,11 @@
 //! ```
 
 mod key;
+#[cfg(feature = "reqwest")]
+mod reqwest;
 mod retry;
 
 pub use key::{KeyLayer, KeyService, new_key};
+#[cfg(feature = "reqwest")]
+pub use reqwest::ReqwestMiddleware;
 pub use retry::RetryPolicy;

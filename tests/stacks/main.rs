@@ -10,6 +10,8 @@ mod jobs;
 mod middleware;
 mod plain_hyper;
 mod protocols;
+#[cfg(feature = "reqwest")]
+mod reqwest;
 mod retry_policy;
 mod router;
 mod support;
