@@ -3,10 +3,13 @@
 use sqlx::SqlStr;
 use sqlx::error::DatabaseError;
 
-use super::driver::{Driver, Pending, Query, Reply};
+use super::driver::{Arg, Driver, Pending, Query, Reply};
 use super::failure::Fault;
 use super::table::Table;
-use crate::store::{Scan, StoreError};
+use crate::store::{Scan, StoreError, Write};
+
+/// Each size of batch is a statement of its own, which every connection keeps prepared.
+pub(super) const MOST_IN_A_BATCH: usize = 8;
 
 pub(super) trait Dialect: Driver {
     const SCHEMA: &str;
@@ -20,6 +23,11 @@ pub(super) trait Dialect: Driver {
     fn statements(table: &Table) -> Statements;
 
     fn fault(error: &dyn DatabaseError) -> Fault;
+
+    /// One row's parameters for [`Statements::insert`].
+    fn insert_args(write: &Write) -> Vec<Arg<'_>> {
+        Arg::of(write).into()
+    }
 
     /// Whether a statement that is prepared on this connection will be found there again.
     fn keeps_statements(_: &mut Self::Connection) -> impl Pending<bool> {
@@ -54,9 +62,13 @@ pub(super) struct Statements {
     pub(super) read: SqlStr,
     /// `id`. Gives a row unless it is locked. `None` where rows have no locks.
     pub(super) read_unlocked: Option<SqlStr>,
-    /// `id, value, ttl`. If it also reads, it then takes `is_provisional`, and gives a row with no
-    /// value for the one that it has inserted.
+    /// If it also reads, it gives a row with no value for the one that it has inserted.
     pub(super) insert: SqlStr,
+    /// As `insert` for one provisional claim, for two, and so on. Their rows have ids. There are
+    /// none for an embedded database.
+    pub(super) insert_several: Vec<SqlStr>,
+    /// As `read` for one id, for two, and so on, where `insert_several` does not read.
+    pub(super) read_several: Vec<SqlStr>,
     /// Needs the right to insert, and changes nothing.
     pub(super) insert_nothing: SqlStr,
     /// `id, value, ttl`. Overwrites an expired row.

@@ -2,6 +2,7 @@
 
 mod acquire;
 mod backoff;
+mod batch;
 mod dialect;
 mod driver;
 mod failure;

@@ -10,6 +10,7 @@ use sqlx::SqlStr;
 
 use super::acquire::finish;
 use super::backoff::Backoff;
+use super::batch::Queue;
 use super::dialect::{Dialect, Statements};
 use super::driver::{Arg, Row};
 use super::pool::SharedPool;
@@ -24,6 +25,7 @@ pub(super) struct Records<D: Dialect> {
     pub(super) table: Table,
     pub(super) sql: Statements,
     pub(super) purge: Arc<Purge<D>>,
+    pub(super) claims: Queue,
     scanner: Scanner,
 }
 
@@ -31,7 +33,7 @@ impl<D: Dialect> Records<D> {
     pub(super) fn new(pool: Arc<SharedPool<D>>, table: Table) -> Arc<Self> {
         let sql = D::statements(&table);
         let purge = Purge::new(Arc::clone(&pool), table.clone(), sql.purge.clone());
-        Arc::new(Self { pool, table, sql, purge, scanner: Scanner::new() })
+        Arc::new(Self { pool, table, sql, purge, claims: Queue::new(), scanner: Scanner::new() })
     }
 
     pub(super) async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {

@@ -7,11 +7,12 @@ use sqlx::error::DatabaseError;
 use sqlx::{MySql, MySqlConnection, SqlStr};
 
 use self::syntax::{NOW, OUT_OF_RANGE, has_number, literal, number};
-use super::dialect::{Dialect, Statements, settled};
-use super::driver::{Driver, Query, Reply, driver, statement};
+use super::dialect::{Dialect, MOST_IN_A_BATCH, Statements, settled};
+use super::driver::{Arg, Driver, Query, Reply, driver, statement};
 use super::failure::Fault;
 use super::public::sql_store;
 use super::table::Table;
+use crate::store::Write;
 
 sql_store! {
     /// Records in a table of MySQL 8 or MariaDB 10.6, or later.
@@ -50,14 +51,30 @@ impl Dialect for MySql {
                  SET record.value = ?, record.expires_at = {NOW} + ?"
             ))
         };
+        // A racing duplicate must not wait for the winner's transaction. MariaDB can be told so.
+        // On MySQL only a read can, so one goes first and adds nothing to the expiry.
+        let row = format!(
+            "(?, ?, IF({COMMITS}, {NOW} + ?, 0) + 0 * (/*M! LENGTH(?) */ /*!80001 SELECT COUNT(*) \
+             FROM (SELECT 1 FROM `{table}` WHERE id = ? LIMIT 1 FOR SHARE NOWAIT) AS winner */))"
+        );
+        let insert_rows = |count: usize| {
+            let rows = vec![row.as_str(); count].join(", ");
+            statement(format!(
+                "/*M! SET STATEMENT innodb_lock_wait_timeout = 0 FOR */ {insert} VALUES {rows}"
+            ))
+        };
+        let read_rows = |count: usize| {
+            let ids = vec!["?"; count].join(", ");
+            statement(format!(
+                "SELECT id, value, {left} FROM `{table}` WHERE {COMMITS} AND id IN ({ids})"
+            ))
+        };
         Statements {
             read_unlocked: Some(statement(format!("{read} FOR UPDATE SKIP LOCKED"))),
             read: statement(read),
-            // A racing duplicate must not wait for the winner's transaction.
-            insert: statement(format!(
-                "/*M! SET STATEMENT innodb_lock_wait_timeout = 0 FOR */ \
-                 {insert} VALUES (?, ?, IF({COMMITS}, {NOW} + ?, 0))"
-            )),
+            insert: insert_rows(1),
+            insert_several: (1..=MOST_IN_A_BATCH).map(insert_rows).collect(),
+            read_several: (1..=MOST_IN_A_BATCH).map(read_rows).collect(),
             insert_nothing: statement(format!(
                 "{insert} SELECT '', '', 0 FROM DUAL WHERE NOT ({COMMITS})"
             )),
@@ -102,6 +119,11 @@ impl Dialect for MySql {
             Some(1046 | 1054) => Fault::Rejected,
             _ => Fault::Unknown,
         }
+    }
+
+    fn insert_args(write: &Write) -> Vec<Arg<'_>> {
+        let [id, value, ttl] = Arg::of(write);
+        vec![id, value, ttl, id]
     }
 
     /// Where autocommit is off, it is turned on for this one statement.

@@ -8,11 +8,12 @@ use sqlx::error::DatabaseError;
 use sqlx::{PgConnection, Postgres};
 
 use self::syntax::{NOW, literal};
-use super::dialect::{Dialect, Statements, settled};
-use super::driver::{Driver, Query, Reply, driver, statement};
+use super::dialect::{Dialect, MOST_IN_A_BATCH, Statements, settled};
+use super::driver::{Arg, Driver, Query, Reply, driver, statement};
 use super::failure::Fault;
 use super::public::sql_store;
 use super::table::Table;
+use crate::store::Write;
 
 sql_store! {
     /// Records in a table of PostgreSQL.
@@ -22,6 +23,11 @@ sql_store! {
 }
 
 driver!(Postgres);
+
+/// A racing duplicate must not wait for the winner's transaction.
+const NEVER_QUEUE: &str = "set_config('lock_timeout', '100ms', true) IS NOT NULL";
+/// For a provisional claim.
+const NO_SYNC: &str = "set_config('synchronous_commit', 'off', true)";
 
 impl Dialect for Postgres {
     const SCHEMA: &str = include_str!("../postgres.sql");
@@ -40,18 +46,35 @@ impl Dialect for Postgres {
                     SELECT id FROM "{table}" WHERE id = $1 AND {condition} FOR UPDATE SKIP LOCKED)"#
             ))
         };
+        let insert_rows = |count: usize| {
+            let row = |at| format!("(${}, ${}, ${}, ${})", at + 1, at + 2, at + 3, at + 4);
+            let rows = Vec::from_iter((0..count * 4).step_by(4).map(row)).join(", ");
+            // As a subquery with `OFFSET`, each row is found by its key, whatever the statistics.
+            statement(format!(
+                r#"WITH claim AS (
+                    SELECT id, value, ttl, held, millis_left
+                    FROM (VALUES {rows}) AS claim (id, value, ttl, is_provisional)
+                    LEFT JOIN LATERAL (SELECT value, {left} FROM "{table}" WHERE id = claim.id
+                        OFFSET 0) AS present (held, millis_left) ON true
+                ), inserted AS (
+                    {insert} SELECT id, value, {NOW} + ttl FROM claim
+                    WHERE held IS NULL AND {NEVER_QUEUE} ON CONFLICT DO NOTHING
+                    RETURNING id, {NO_SYNC})
+                SELECT id, held, millis_left FROM claim WHERE held IS NOT NULL
+                UNION ALL SELECT id, NULL, 0 FROM inserted"#
+            ))
+        };
         Statements {
             read_unlocked: Some(statement(format!("{read} FOR UPDATE SKIP LOCKED"))),
-            // `$4` says that the commit need not be synced. The lock timeout keeps a racing
-            // duplicate from waiting for the winner's transaction.
             insert: statement(format!(
                 "WITH present AS ({read}), inserted AS (
                     {insert} SELECT $1, $2, {NOW} + $3 WHERE NOT EXISTS (SELECT FROM present)
-                        AND set_config('lock_timeout', '100ms', true) IS NOT NULL
-                    ON CONFLICT DO NOTHING
-                    RETURNING CASE $4 WHEN 1 THEN set_config('synchronous_commit', 'off', true) END)
+                        AND {NEVER_QUEUE} ON CONFLICT DO NOTHING
+                    RETURNING CASE $4 WHEN 1 THEN {NO_SYNC} END)
                 SELECT * FROM present UNION ALL SELECT NULL, 0 FROM inserted"
             )),
+            insert_several: (1..=MOST_IN_A_BATCH).map(insert_rows).collect(),
+            read_several: Vec::new(),
             insert_nothing: statement(format!("{insert} SELECT NULL, NULL, 0 WHERE false")),
             read: statement(read),
             revive: update(&format!("expires_at <= {NOW}"), "$2", "$3"),
@@ -89,6 +112,11 @@ impl Dialect for Postgres {
             [b'2', b'2' | b'3', ..] | [b'4', b'2', ..] => Fault::Rejected,
             _ => Fault::Unknown,
         }
+    }
+
+    fn insert_args(write: &Write) -> Vec<Arg<'_>> {
+        let [id, value, ttl] = Arg::of(write);
+        vec![id, value, ttl, Arg::Int(write.is_provisional.into())]
     }
 
     async fn keeps_statements(connection: &mut PgConnection) -> sqlx::Result<bool> {

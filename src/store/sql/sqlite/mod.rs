@@ -40,6 +40,8 @@ impl Dialect for Sqlite {
             read: statement(format!(r#"SELECT value, {left} FROM "{table}" WHERE id = ?1"#)),
             read_unlocked: None,
             insert: statement(format!("{insert} VALUES (?1, ?2, {NOW} + ?3)")),
+            insert_several: Vec::new(),
+            read_several: Vec::new(),
             insert_nothing: statement(format!("{insert} SELECT '', '', 0 WHERE false")),
             revive: update("?2", "?3", &format!("id = ?1 AND expires_at <= {NOW}")),
             swap: update("?3", "?4", &format!("id = ?1 AND value = ?2 AND expires_at > {NOW}")),
