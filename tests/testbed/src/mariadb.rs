@@ -16,27 +16,44 @@ pub struct MariaDb {
     server: SqlServer,
     program: PathBuf,
     is_mysql: bool,
+    has_accounts: bool,
     port: u16,
 }
 
 impl MariaDb {
     /// Starts a server with one empty database.
     pub async fn start() -> Self {
+        Self::create(false).await
+    }
+
+    /// As [`start`](Self::start), but users can be created, and their rights count.
+    pub async fn start_with_accounts() -> Self {
+        Self::create(true).await
+    }
+
+    async fn create(has_accounts: bool) -> Self {
         let program = program();
         let version = Command::new(&program).arg("--version").output().unwrap_or_else(|error| {
             panic!("cannot start {program:?}; scripts/test installs it: {error}")
         });
         let is_mysql = !String::from_utf8_lossy(&version.stdout).contains("MariaDB");
-        let mut this = Self { server: SqlServer::new("KILL"), program, is_mysql, port: 0 };
+        let (server, has_accounts) = (SqlServer::new("KILL"), has_accounts || is_mysql);
+        let mut this = Self { server, program, is_mysql, has_accounts, port: 0 };
         std::fs::create_dir(this.server.directory().join("data")).expect("a data directory");
         if is_mysql {
             let mut initialize = this.command();
             initialize.arg("--initialize-insecure");
             this.server.prepare(initialize).await;
+        } else if has_accounts {
+            let mut install = Command::new("mariadb-install-db");
+            install.args(["--no-defaults", "--skip-test-db", "--skip-name-resolve"]);
+            install.arg(format!("--datadir={}/data", this.server.directory().display()));
+            install.arg("--auth-root-authentication-method=normal");
+            this.server.prepare(install).await;
         }
         this.port = free_port();
         this.restart().await;
-        if !is_mysql {
+        if !has_accounts {
             // Until its first clean stop, MariaDB's new files do not survive a kill.
             this.server.stop().await;
             this.restart().await;
@@ -73,10 +90,11 @@ impl MariaDb {
         command.arg(format!("--port={}", self.port));
         if self.is_mysql {
             let accounts = self.server.directory().join("accounts.sql");
-            let sql = "CREATE USER IF NOT EXISTS root@'%';\nGRANT ALL ON *.* TO root@'%';\n";
+            let sql = "CREATE USER IF NOT EXISTS root@'%';\nGRANT ALL ON *.* TO root@'%' WITH GRANT OPTION;\n";
             std::fs::write(&accounts, sql).expect("the directory is writable");
-            command.arg("--mysqlx=OFF").arg(format!("--init-file={}", accounts.display()));
-        } else {
+            command.args(["--mysqlx=OFF", "--loose-mysql-native-password=ON"]);
+            command.arg(format!("--init-file={}", accounts.display()));
+        } else if !self.has_accounts {
             // Without accounts MariaDB starts on an empty directory, which saves seconds.
             command.arg("--skip-grant-tables");
         }

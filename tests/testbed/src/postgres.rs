@@ -27,6 +27,15 @@ pub struct Postgres {
 impl Postgres {
     /// Starts a server with one empty database.
     pub async fn start() -> Self {
+        Self::create(false).await
+    }
+
+    /// As [`start`](Self::start), but each user that is created later needs a password.
+    pub async fn start_with_accounts() -> Self {
+        Self::create(true).await
+    }
+
+    async fn create(has_accounts: bool) -> Self {
         // Unlike KILL, QUIT lets it free its shared memory.
         let server = SqlServer::new("QUIT");
         let is_root = fs::metadata(server.directory()).expect("the directory exists").uid() == 0;
@@ -37,6 +46,12 @@ impl Postgres {
         let mut initdb = this.command(&this.program.with_file_name("initdb"));
         initdb.args(["--username=postgres", "--auth=trust", "--no-sync", "--no-locale", "-EUTF8"]);
         this.server.prepare(initdb).await;
+        if has_accounts {
+            let rules =
+                "host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 password\n";
+            let file = this.server.directory().join("data/pg_hba.conf");
+            fs::write(file, rules).expect("the directory is writable");
+        }
         this.port = free_port();
         this.restart().await;
         this
