@@ -20,7 +20,7 @@ pub use error::{StoreError, StoreErrorKind};
 pub use lock_store::LockStore;
 pub use memory::MemoryStore;
 #[cfg(feature = "redis")]
-pub use redis::{RedisConnection, RedisQuorum, RedisStore, RedisStoreBuilder};
+pub use redis::{RedisConnection, RedisCredentials, RedisQuorum, RedisStore, RedisStoreBuilder};
 pub use scan::{Page, Scan};
 #[cfg(feature = "mysql")]
 pub use sql::MySqlStore;

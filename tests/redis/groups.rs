@@ -1,4 +1,4 @@
-//! What the tests of Sentinel and of Cluster share.
+//! What the tests that call a store directly share.
 
 use std::io;
 use std::sync::atomic::{AtomicU32, Ordering};

@@ -4,14 +4,23 @@
 #[cfg(feature = "redis-cluster")]
 mod cluster;
 mod crashes;
+mod credentials;
 mod faults;
-#[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
+#[allow(dead_code, reason = "only Sentinel and Cluster use some of it")]
 mod groups;
+mod host;
+mod hosts;
 #[allow(dead_code, reason = "the layers' own tests use the rest")]
 #[path = "../layer/kit.rs"]
 mod kit;
+mod lazy;
+mod load;
 mod orders;
+#[path = "../layer/everywhere/locks/overlap.rs"]
+mod overlap;
 mod quorum;
+mod roles;
+mod runtimes;
 mod scan;
 #[cfg(feature = "redis-sentinel")]
 mod sentinel;

@@ -1,7 +1,5 @@
 //! Locks on a majority of independent servers.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use axum::Router;
@@ -12,6 +10,7 @@ use tower_once::store::{RedisQuorum, RedisStore};
 use tower_once::{LockBuilder, LockLayer};
 
 use crate::kit::{Handler, SECOND, count, order, users};
+use crate::overlap::counting_overlaps;
 use crate::support::{PATIENT, SLACK, holds_keys};
 
 async fn servers<const N: usize>() -> [Redis; N] {
@@ -41,19 +40,10 @@ struct Race {
 
 impl Race {
     async fn on(urls: &[String]) -> Self {
-        let (inside, runs) = (Arc::new(AtomicUsize::new(0)), Handler::default());
-        let mut apps = Vec::new();
+        let (runs, mut apps) = (Handler::default(), Vec::new());
+        let handler = counting_overlaps(&runs);
         for _ in 0..3 {
-            let (inside, runs) = (Arc::clone(&inside), runs.clone());
-            let withdraw = move || async move {
-                runs.count(None);
-                let others = inside.fetch_add(1, SeqCst);
-                sleep(Duration::from_millis(1)).await;
-                inside.fetch_sub(1, SeqCst);
-                format!("beside {others}")
-            };
-            let lock = lock(urls).await.wait(60 * SECOND).build().unwrap();
-            apps.push(Router::new().fallback(withdraw).layer(lock));
+            apps.push(handler.clone().layer(lock(urls).await.wait(60 * SECOND).build().unwrap()));
         }
         Self { apps, runs }
     }

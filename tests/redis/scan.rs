@@ -10,7 +10,7 @@ use testbed::{Proxy, Redis, eventually};
 use tower_once::RecordId;
 use tower_once::store::{Page, RedisStore, Scan, Store, StoreErrorKind, Write, Written};
 
-use crate::support::{connect, own_connection};
+use crate::support::{calls, connect, own_connection};
 
 const HOUR: Duration = Duration::from_secs(3600);
 const PENDING: u8 = 0;
@@ -75,11 +75,6 @@ pub async fn listed_across(
 
 pub async fn listed(store: &RedisStore) -> BTreeSet<RecordId> {
     listed_across(store, 1, async {}).await
-}
-
-async fn calls(redis: &Redis, command: &str) -> usize {
-    let stat = redis.info(&format!("cmdstat_{command}")).await;
-    stat.split(['=', ',']).nth(1).map_or(0, |calls| calls.parse().unwrap())
 }
 
 #[tokio::test]

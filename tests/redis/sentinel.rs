@@ -1,5 +1,7 @@
 //! A primary that Sentinels name, called directly.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use testbed::{Proxy, Redis, Sentinel, eventually, free_port};
@@ -10,6 +12,7 @@ use crate::groups::{
     RECORDS, Warnings, allow, holds, let_evict, new_claim, patient, recovers, remembers,
     serves_from, with_login,
 };
+use crate::host::{Host, Treatment};
 
 const NAME: &str = Sentinel::NAME;
 
@@ -125,6 +128,29 @@ async fn an_out_of_date_sentinel_is_not_believed_even_when_it_is_quickest_or_alo
         sleep(Duration::from_millis(100)).await;
     }
     assert_eq!(old.run(&["DBSIZE"]).await, "0");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn an_address_that_now_leads_to_an_out_of_date_sentinel_is_not_believed() {
+    let (old, new) = (Redis::start().await, Redis::start().await);
+    let stale = Sentinel::watcher(old.port(), 2, &format!("sentinel config-epoch {NAME} 1")).await;
+    let fresh = Sentinel::watcher(new.port(), 2, &format!("sentinel config-epoch {NAME} 2")).await;
+    let answers = Arc::new(AtomicUsize::new(0));
+    let counted = Arc::clone(&answers);
+    let stale = Host::start(stale.port(), move |words| {
+        counted.fetch_add((words[0] == "SENTINEL").into(), SeqCst);
+        Treatment::Pass
+    })
+    .await;
+    let address = Proxy::start(fresh.port()).await;
+    let store = patient(0).connect_sentinel([address.url()], NAME).await.unwrap();
+    address.point_to(stale.port());
+    address.cut();
+    eventually("it has answered", || async { (answers.load(SeqCst) > 3).then_some(()) }).await;
+    let claim = new_claim();
+    store.insert(claim.clone()).await.unwrap();
+    assert!(holds(&new, &claim).await);
 }
 
 #[tokio::test]

@@ -42,6 +42,12 @@ pub async fn holds_keys(redis: &Redis, count: usize) {
     eventually(&format!("Redis holds {count} keys"), check).await;
 }
 
+/// How often the server has run this command, in scripts too.
+pub async fn calls(redis: &Redis, command: &str) -> usize {
+    let stat = redis.info(&format!("cmdstat_{command}")).await;
+    stat.split(['=', ',']).nth(1).map_or(0, |calls| calls.parse().unwrap())
+}
+
 /// All that an error can show of itself and of its sources.
 pub fn everything_about(error: &(dyn Error + 'static)) -> String {
     let chain = iter::successors(Some(error), |&error| error.source());

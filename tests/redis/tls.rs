@@ -80,3 +80,40 @@ async fn bad_settings_are_named_and_the_key_is_never_shown() {
         assert!(shown.contains(cause) && !shown.contains(secret), "{shown}");
     }
 }
+
+#[cfg(feature = "redis-sentinel")]
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_confirmed_claim_outlives_a_failover_in_which_everything_speaks_tls() {
+    use testbed::{Sentinel, eventually, free_port};
+
+    use crate::groups::{patient, remembers, serves_from};
+
+    let authority = Authority::generate();
+    let mut old = TlsRedis::start(&authority, "127.0.0.1", &["--tls-replication", "yes"]).await;
+    let port = old.url.rsplit_once(':').unwrap().1.to_owned();
+    let args = ["--tls-replication", "yes", "--replicaof", "127.0.0.1", &port];
+    let new = TlsRedis::start(&authority, "127.0.0.1", &args).await;
+    let sentinel_port = free_port();
+    let mut config = format!("tls-port {sentinel_port}\ntls-replication yes\n");
+    for file in ["tls-ca-cert-file", "tls-cert-file", "tls-key-file"] {
+        config += &(new.redis.run(&["CONFIG", "GET", file]).await.replace('\n', " ") + "\n");
+    }
+    let (chain, key) = authority.issue("shop.test");
+    let builder = |acks| patient(acks).tls_ca(authority.pem()).tls_identity(&*chain, &*key);
+    let confirming = builder(1).connect(&old.url).await.unwrap();
+    let (claim, _) = serves_from(&confirming, &new.redis).await;
+
+    let sentinel = Sentinel::watcher(port.parse().unwrap(), 1, &config).await;
+    let sentinels = [format!("rediss://127.0.0.1:{sentinel_port}")];
+    let store = builder(0).connect_sentinel(sentinels, format!("rediss://{}", Sentinel::NAME));
+    let store = store.await.unwrap();
+    eventually("the Sentinel knows the replica", || async {
+        let replicas = sentinel.run(&["SENTINEL", "REPLICAS", Sentinel::NAME]).await;
+        replicas.contains("master-link-status\nok").then_some(())
+    })
+    .await;
+    old.redis.kill();
+    serves_from(&store, &new.redis).await;
+    remembers(&store, &claim).await;
+}

@@ -1,17 +1,13 @@
-//! The commands and scripts behind the store's operations, and what their replies mean.
-//!
-//! The scripts read with `GETEX`, which changes nothing but counts as a write. So a replica turns
-//! them down instead of answering from stale data, and a full server lets a later `SET` in the same
-//! script through. A claim does not use it before its `SET`, and so is refused when there is no room.
+//! The commands behind the store's operations, and what their replies mean.
 //!
 //! Every write answers as `SET NX GET` does: nil if it was applied, or else the value it found.
 
-use std::sync::LazyLock;
 use std::time::Duration;
 
 use redis::{Cmd, Value};
 
 use super::failure;
+use super::script::{INSERT, Naming, OVERHEAD, READ, SWAP, SWAPS};
 use crate::RecordId;
 use crate::store::{Entry, StoreError, Write, Written, millis};
 
@@ -19,68 +15,11 @@ const PREFIX: &[u8] = b"once:";
 /// Matches every key that starts with the prefix, which has no wildcard of its own.
 pub(super) const PATTERN: &str = "once:*";
 const KEY_LEN: usize = PREFIX.len() + 64;
-/// Room for a command's name, digest, key and numbers.
-const OVERHEAD: usize = 160;
 /// Stands for the time left of a record whose expiry someone has removed.
 const FOREVER: Duration = Duration::from_hours(2000 * 365 * 24);
 
 /// The record that the checks at connect name. It is never written.
 pub(super) const PROBE: RecordId = RecordId::from_bytes([0; 32]);
-
-static INSERT: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(
-        "if not ARGV[3] then redis.call('GETEX', KEYS[1]) end
-if redis.call('SET', KEYS[1], ARGV[1], 'NX', 'PX', ARGV[2]) then return nil end
-return redis.call('GETEX', KEYS[1])",
-    )
-});
-
-static SWAP: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(
-        "if redis.call(ARGV[4] and 'GET' or 'GETEX', KEYS[1]) ~= ARGV[1] then
-  return redis.call('GETEX', KEYS[1]) or 0
-elseif ARGV[3] == '0' then
-  redis.call('DEL', KEYS[1])
-else
-  redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3])
-end",
-    )
-});
-
-static READ: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(
-        "local value = redis.call('GETEX', KEYS[1])
-if value then return {value, redis.call('PTTL', KEYS[1])} end",
-    )
-});
-
-struct Script {
-    source: &'static str,
-    digest: String,
-}
-
-impl Script {
-    fn new(source: &'static str) -> Self {
-        Self { source, digest: redis::Script::new(source).get_hash().to_owned() }
-    }
-
-    fn call(&self, by: Naming, key: &Key, size: usize) -> Cmd {
-        let mut command = Cmd::with_capacity(8, OVERHEAD + size);
-        match by {
-            Naming::Digest => command.arg("EVALSHA").arg(self.digest.as_str()),
-            Naming::Source => command.arg("EVAL").arg(self.source),
-        };
-        command.arg("1").arg(key.as_bytes());
-        command
-    }
-}
-
-/// How a call names its script. The source also loads it, on the very server that holds the key.
-#[derive(Clone, Copy)]
-pub(super) enum Naming {
-    Digest,
-    Source,
-}
 
 /// A record's key: `once:` and its id in hexadecimal.
 pub(super) struct Key([u8; KEY_LEN]);
@@ -117,16 +56,8 @@ pub(super) fn set(key: &Key, value: &[u8], ttl: Duration) -> Cmd {
 
 /// An insert that no server applies, for its zero expiry. The error tells whether the server
 /// takes writes from this user, and whether it knows `SET NX GET`.
-pub(super) fn probe() -> Cmd {
-    set(&Key::new(PROBE), b"", Duration::ZERO)
-}
-
-/// Calls that change nothing, and need the permissions that the scripts do. A script's own
-/// commands are checked only once it reaches them.
-pub(super) fn permission_probes() -> [Cmd; 5] {
-    let key = Key::new(PROBE);
-    let plain = |name| redis::cmd(name).arg(key.as_bytes()).take();
-    [plain("GET"), plain("GETEX"), plain("PTTL"), plain("DEL"), read(Naming::Source, &key)]
+pub(super) fn probe(key: &Key) -> Cmd {
+    set(key, b"", Duration::ZERO)
 }
 
 /// A read of the value alone, which a full primary answers and a replica does not.
@@ -135,17 +66,37 @@ pub(super) fn get(key: &Key) -> Cmd {
 }
 
 pub(super) fn insert(by: Naming, key: &Key, write: &Write) -> Cmd {
-    with_write(INSERT.call(by, key, write.value.len()), write)
-}
-
-pub(super) fn swap(by: Naming, key: &Key, expected: &[u8], write: &Write) -> Cmd {
-    let mut command = SWAP.call(by, key, expected.len() + write.value.len());
-    command.arg(expected);
+    let mut command = INSERT.call(by, 1, write.value.len());
+    command.arg(key.as_bytes());
     with_write(command, write)
 }
 
+pub(super) fn swap(by: Naming, key: &Key, expected: &[u8], write: &Write) -> Cmd {
+    let mut command = SWAP.call(by, 1, expected.len() + write.value.len());
+    command.arg(key.as_bytes()).arg(expected);
+    with_write(command, write)
+}
+
+/// One call for several swaps, each given as the value that it expects and its write.
+pub(super) fn swaps<'a>(
+    by: Naming,
+    swaps: impl ExactSizeIterator<Item = (&'a [u8], &'a Write)> + Clone,
+) -> Cmd {
+    let size = swaps.clone().map(|(expected, write)| expected.len() + write.value.len()).sum();
+    let mut command = SWAPS.call(by, swaps.len(), size);
+    for (_, write) in swaps.clone() {
+        command.arg(Key::new(write.id).as_bytes());
+    }
+    for (expected, write) in swaps {
+        command.arg(expected).arg(&write.value[..]).arg(millis(write.ttl));
+    }
+    command
+}
+
 pub(super) fn read(by: Naming, key: &Key) -> Cmd {
-    READ.call(by, key, 0)
+    let mut command = READ.call(by, 1, 0);
+    command.arg(key.as_bytes());
+    command
 }
 
 fn with_write(mut command: Cmd, write: &Write) -> Cmd {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::future::poll_fn;
 use std::io;
 use std::pin::pin;
+use std::sync::Arc;
 use std::task::Poll;
 
 use futures_util::future::BoxFuture;
@@ -11,7 +12,8 @@ use redis::aio::{AsyncStream, MultiplexedConnection};
 use redis::{AsyncConnectionConfig, ConnectionAddr, IntoConnectionInfo, RedisConnectionInfo};
 use tokio::net::TcpStream;
 
-use super::failure::{refused, refused_by};
+use super::credentials::{RedisCredentials, Source};
+use super::failure::{refused, refused_by, unfit};
 #[cfg(feature = "redis-tls")]
 use super::tls::Tls;
 use crate::store::StoreError;
@@ -28,6 +30,11 @@ pub(super) type Driver = BoxFuture<'static, ()>;
 pub(super) struct Endpoint {
     address: Address,
     login: RedisConnectionInfo,
+    /// Takes the place of the user and password of `login`.
+    source: Option<Arc<Source>>,
+    /// A name that the server's certificate may have instead of its IP address.
+    #[cfg(feature = "redis-tls")]
+    alias: Option<String>,
     #[cfg(feature = "redis-tls")]
     tls: Option<tokio_rustls::TlsConnector>,
 }
@@ -84,6 +91,9 @@ impl Endpoint {
         Ok(Self {
             address,
             login,
+            source: None,
+            #[cfg(feature = "redis-tls")]
+            alias: None,
             #[cfg(feature = "redis-tls")]
             tls: secure.then(|| tls.connector()).transpose()?,
         })
@@ -117,18 +127,54 @@ impl Endpoint {
         ours == theirs
     }
 
+    /// Accepts a certificate for the first host name among `seeds` from a node that is known by its
+    /// IP address, which is how Azure and Redis Enterprise announce theirs.
+    #[cfg(all(feature = "redis-cluster", feature = "redis-tls"))]
+    pub(super) fn named_as(self, seeds: &[Self]) -> Self {
+        let mut hosts = seeds.iter().filter_map(|seed| seed.address.host());
+        Self { alias: hosts.find(|host| !is_ip_address(host)).map(str::to_owned), ..self }
+    }
+
+    pub(super) fn with_credentials(self, source: Option<Arc<Source>>) -> Result<Self, StoreError> {
+        if source.is_some() && self.login.password().is_some() {
+            return Err(refused("give the Redis password in the URL or by credentials, not both"));
+        }
+        Ok(Self { source, ..self })
+    }
+
+    /// What the application's function gives, if there is one.
+    pub(super) async fn credentials(&self) -> Result<Option<RedisCredentials>, StoreError> {
+        match &self.source {
+            Some(source) => source.get().await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    fn login(&self, credentials: Option<&RedisCredentials>) -> RedisConnectionInfo {
+        let Some(RedisCredentials { user, password, .. }) = credentials else {
+            return self.login.clone();
+        };
+        let login = RedisConnectionInfo::default().set_skip_set_lib_name().set_password(password);
+        let login = login.set_db(self.login.db()).set_protocol(self.login.protocol());
+        user.iter().fold(login, RedisConnectionInfo::set_username)
+    }
+
     /// Connects and logs in.
-    pub(super) async fn dial(&self) -> Result<(MultiplexedConnection, Driver), StoreError> {
+    pub(super) async fn dial(
+        &self,
+        credentials: Option<&RedisCredentials>,
+    ) -> Result<(MultiplexedConnection, Driver), StoreError> {
         let unreachable = || format!("cannot connect to Redis at {self}");
         let stream = self.open().await.map_err(|error| refused_by(unreachable(), error))?;
         let config =
             AsyncConnectionConfig::new().set_response_timeout(None).set_pipeline_buffer_size(QUEUE);
-        match MultiplexedConnection::new_with_config(&self.login, stream, config).await {
+        match MultiplexedConnection::new_with_config(&self.login(credentials), stream, config).await
+        {
             Ok((connection, driver)) => Ok((connection, Box::pin(in_batches(driver)))),
             Err(error) if error.is_io_error() => Err(refused_by(unreachable(), error)),
             // The server's own words are left out: they can quote the password.
-            Err(error) => Err(refused(format!(
-                "Redis at {self} turned down the user, password or database in the URL ({})",
+            Err(error) => Err(unfit(format!(
+                "Redis at {self} turned down the user, password or database ({})",
                 error.category()
             ))),
         }
@@ -137,19 +183,35 @@ impl Endpoint {
     async fn open(&self) -> io::Result<Box<dyn Stream>> {
         match &self.address {
             Address::Tcp(host, port) => {
-                let stream = TcpStream::connect((host.as_str(), *port)).await?;
-                stream.set_nodelay(true)?;
+                let connect = || async {
+                    let stream = TcpStream::connect((host.as_str(), *port)).await?;
+                    stream.set_nodelay(true).map(|()| stream)
+                };
                 #[cfg(feature = "redis-tls")]
                 if let Some(tls) = &self.tls {
-                    let name = host.clone().try_into().map_err(io::Error::other)?;
-                    return Ok(Box::new(tls.connect(name, stream).await?));
+                    let secure = |name: String| async {
+                        let name = name.try_into().map_err(io::Error::other)?;
+                        tls.connect(name, connect().await?).await
+                    };
+                    let alias = self.alias.clone().filter(|_| is_ip_address(host));
+                    return Ok(Box::new(match (secure(host.clone()).await, alias) {
+                        (Err(error), Some(alias)) if error.kind() == io::ErrorKind::InvalidData => {
+                            secure(alias).await?
+                        }
+                        (stream, _) => stream?,
+                    }));
                 }
-                Ok(Box::new(stream))
+                Ok(Box::new(connect().await?))
             }
             #[cfg(unix)]
             Address::Unix(path) => Ok(Box::new(tokio::net::UnixStream::connect(path).await?)),
         }
     }
+}
+
+#[cfg(feature = "redis-tls")]
+fn is_ip_address(host: &str) -> bool {
+    host.parse::<std::net::IpAddr>().is_ok()
 }
 
 impl fmt::Display for Endpoint {

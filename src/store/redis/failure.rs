@@ -1,8 +1,10 @@
 //! What an error from Redis says about the write that met it.
 
 use std::borrow::Cow;
+use std::error::Error;
+use std::{fmt, iter};
 
-use redis::{RedisError, Value};
+use redis::{RedisError, ServerError, Value};
 
 use crate::store::{StoreError, StoreErrorKind};
 
@@ -43,6 +45,14 @@ pub(super) fn is_unknown_command(reply: &Value) -> bool {
     says(reply, &["unknown command", "unknown redis command", "unsupported command"])
 }
 
+/// Whether the reply says that there is no room, in the words of Redis, Dragonfly or Upstash.
+pub(super) fn is_full(reply: &Value) -> bool {
+    // A server quotes the arguments of a command that it does not know.
+    has_code(reply, "OOM")
+        || (says(reply, &["out of memory", "capacity quota exceeded"])
+            && !is_unknown_command(reply))
+}
+
 /// Whether the reply is a cluster's way to say that this node cannot serve the key now.
 pub(super) fn is_redirect(reply: &Value) -> bool {
     ["MOVED", "ASK", "TRYAGAIN", "CLUSTERDOWN"].iter().any(|code| has_code(reply, code))
@@ -59,7 +69,11 @@ fn says(reply: &Value, phrases: &[&str]) -> bool {
 
 /// The error for a reply that is not the one asked for.
 pub(super) fn of_reply(reply: Value) -> StoreError {
-    let (kind, message) = if has_code(&reply, "OOM") {
+    if is_unknown_command(&reply) {
+        // The server's own words are left out: they quote the value.
+        return refused("Redis lacks a command that the store needs");
+    }
+    let (kind, message) = if is_full(&reply) {
         (StoreErrorKind::Full, "Redis is out of memory")
     } else if let Some((_, message)) = REFUSALS.iter().find(|(code, _)| has_code(&reply, code)) {
         (StoreErrorKind::Refused, *message)
@@ -93,4 +107,28 @@ pub(super) fn refused_by(
     cause: impl Into<crate::BoxError>,
 ) -> StoreError {
     StoreError::with_source(StoreErrorKind::Refused, message, cause)
+}
+
+pub(super) fn silent(server: &impl fmt::Display) -> StoreError {
+    refused(format!("Redis at {server} does not answer"))
+}
+
+/// Marks a server that answers, but is set up in a way that waiting will not cure.
+#[derive(Debug, thiserror::Error)]
+#[error("the server's set-up does not suit the store")]
+struct Unfit(#[source] Option<ServerError>);
+
+/// The error for a mistake in the set-up.
+pub(super) fn unfit(message: impl Into<Cow<'static, str>>) -> StoreError {
+    refused_by(message, Unfit(None))
+}
+
+/// As [`unfit`], with the server's reply.
+pub(super) fn unfit_by(message: String, reply: ServerError) -> StoreError {
+    refused_by(message, Unfit(Some(reply)))
+}
+
+#[cfg_attr(not(feature = "redis-cluster"), expect(dead_code))]
+pub(super) fn is_unfit(error: &(dyn Error + 'static)) -> bool {
+    iter::successors(Some(error), |&error| error.source()).any(|error| error.is::<Unfit>())
 }

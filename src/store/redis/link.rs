@@ -12,15 +12,19 @@ use redis::{Cmd, Value};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::Task;
+use super::credentials::RedisCredentials;
 use super::endpoint::{Driver, Endpoint};
 use super::failure::{self, refused};
-use super::pipeline;
-use super::server::Role;
+use super::handshake::{self, Session};
+use super::identity::ROLE_LASTS;
+use super::server::Needs;
+use super::{Task, pipeline};
 use crate::store::StoreError;
 
 /// How long a connection may be quiet before it is pinged.
 const HEARTBEAT: Duration = Duration::from_millis(400);
+/// The time after which a primary is asked again whether it is one.
+const ROLE_CHECK: Duration = Duration::from_secs(1);
 /// The least time between two attempts to connect.
 const REDIAL: Duration = Duration::from_millis(100);
 /// The least time allowed for the first attempt, when name caches are cold.
@@ -28,12 +32,12 @@ pub(super) const FIRST_DIAL: Duration = Duration::from_secs(5);
 
 pub(super) struct Link {
     shared: Arc<Shared>,
-    keeper: Task,
+    _keeper: Task,
 }
 
 struct Shared {
     endpoint: Endpoint,
-    role: Role,
+    needs: Needs,
     response_timeout: Duration,
     state: watch::Sender<State>,
     /// Set by every reply, so a busy connection needs no ping.
@@ -44,43 +48,51 @@ struct Shared {
 enum State {
     /// An attempt that is likely to succeed is under way, so calls wait for it.
     Dialing,
-    /// The number tells this connection from every other.
-    Up(MultiplexedConnection, u64),
+    Up(Arc<Session>),
     Down(StoreError),
 }
 
 impl Link {
     /// Starts to connect, and returns at once.
-    pub(super) fn open(endpoint: Endpoint, role: Role, response_timeout: Duration) -> Self {
+    pub(super) fn open(
+        endpoint: Endpoint,
+        needs: impl Into<Needs>,
+        response_timeout: Duration,
+    ) -> Self {
         let shared = Arc::new(Shared {
             endpoint,
-            role,
+            needs: needs.into(),
             response_timeout,
             state: watch::Sender::new(State::Dialing),
             heard: AtomicBool::new(false),
             demoted: Notify::new(),
         });
-        Self { keeper: Task::spawn(Arc::clone(&shared).keep()), shared }
+        Self { _keeper: Task::spawn(Arc::clone(&shared).keep()), shared }
     }
 
     pub(super) fn endpoint(&self) -> &Endpoint {
         &self.shared.endpoint
     }
 
-    /// The current connection. While there is none, the error says why.
-    pub(super) async fn connection(&self) -> Result<MultiplexedConnection, StoreError> {
-        Ok(self.numbered().await?.0)
-    }
-
-    async fn numbered(&self) -> Result<(MultiplexedConnection, u64), StoreError> {
+    /// The current session. While there is none, the error says why.
+    pub(super) async fn session(&self) -> Result<Arc<Session>, StoreError> {
         let settled = self.shared.state.borrow().settled();
-        match settled {
-            Some(settled) => settled,
-            None => Box::pin(self.dialed()).await,
+        let session = match settled {
+            Some(settled) => settled?,
+            None => Box::pin(self.dialed()).await?,
+        };
+        // The heartbeat keeps this fresh, unless the runtime has been idle.
+        if let Some(role) = session.role.as_ref().filter(|role| role.is_older_than(ROLE_LASTS)) {
+            Box::pin(role.confirm(|question| session.ask(question))).await?;
         }
+        Ok(session)
     }
 
-    async fn dialed(&self) -> Result<(MultiplexedConnection, u64), StoreError> {
+    pub(super) async fn connection(&self) -> Result<MultiplexedConnection, StoreError> {
+        Ok(self.session().await?.connection.clone())
+    }
+
+    async fn dialed(&self) -> Result<Arc<Session>, StoreError> {
         let mut states = self.shared.state.subscribe();
         let state = states.wait_for(|state| !matches!(state, State::Dialing)).await;
         state.ok().and_then(|state| state.settled()).unwrap_or_else(|| Err(self.shared.closed()))
@@ -94,20 +106,23 @@ impl Link {
         Ok(reply)
     }
 
-    /// Sends commands with no other between them. Gives the connection's number, and each reply.
+    /// Sends commands of `session` with no other between them, and gives each reply.
     pub(super) async fn exchange(
         &self,
+        session: &Session,
         commands: Vec<Cmd>,
-    ) -> Result<(u64, Vec<Value>), StoreError> {
-        let (mut connection, number) = self.numbered().await?;
-        let replies = pipeline::exchange(&mut connection, commands).await?;
+    ) -> Result<Vec<Value>, StoreError> {
+        let replies = pipeline::exchange(&mut session.connection.clone(), commands).await?;
         replies.iter().for_each(|reply| self.note(reply));
-        Ok((number, replies))
+        Ok(replies)
     }
 
-    #[cfg(feature = "redis-cluster")]
     pub(super) fn is_down(&self) -> bool {
         matches!(*self.shared.state.borrow(), State::Down(_))
+    }
+
+    pub(super) fn swaps_together(&self) -> bool {
+        matches!(&*self.shared.state.borrow(), State::Up(up) if up.abilities.swaps_together)
     }
 
     /// Takes in what a reply says about the connection.
@@ -122,17 +137,11 @@ impl Link {
     }
 }
 
-impl Drop for Link {
-    fn drop(&mut self) {
-        self.keeper.stop();
-    }
-}
-
 impl State {
-    fn settled(&self) -> Option<Result<(MultiplexedConnection, u64), StoreError>> {
+    fn settled(&self) -> Option<Result<Arc<Session>, StoreError>> {
         match self {
             Self::Dialing => None,
-            Self::Up(connection, number) => Some(Ok((connection.clone(), *number))),
+            Self::Up(session) => Some(Ok(Arc::clone(session))),
             Self::Down(error) => Some(Err(error.clone())),
         }
     }
@@ -146,13 +155,14 @@ impl Shared {
         let mut was_lost = false;
         loop {
             let next_attempt = Instant::now() + REDIAL;
-            match timeout(limit, self.connect()).await.unwrap_or_else(|_| Err(self.silent())) {
-                Ok((connection, driver)) => {
+            match self.connect(limit).await {
+                Ok((session, driver, credentials)) => {
                     if was_lost {
                         tracing::info!(server, "connected to Redis again");
                     }
-                    self.state.send_replace(State::Up(connection.clone(), rand::random()));
-                    self.serve(connection, driver).await;
+                    let session = Arc::new(session);
+                    self.state.send_replace(State::Up(Arc::clone(&session)));
+                    self.serve(&session, driver, credentials).await;
                     tracing::warn!(server, "lost the connection to Redis");
                     was_lost = true;
                 }
@@ -163,49 +173,69 @@ impl Shared {
         }
     }
 
-    async fn connect(&self) -> Result<(MultiplexedConnection, Driver), StoreError> {
-        let (mut connection, mut driver) = self.endpoint.dial().await?;
-        let confirmed = tokio::select! {
-            biased;
-            confirmed = self.role.confirm(&mut connection) => confirmed,
-            () = &mut driver => Err(self.closed()),
-        };
-        match confirmed {
-            Ok(()) => Ok((connection, driver)),
-            Err(error) => {
-                let message = format!("cannot use Redis at {}: {error}", self.endpoint);
-                Err(failure::refused_by(message, error))
-            }
-        }
+    async fn connect(
+        &self,
+        limit: Duration,
+    ) -> Result<(Session, Driver, Option<RedisCredentials>), StoreError> {
+        let credentials = self.endpoint.credentials().await?;
+        let opening = handshake::open(&self.endpoint, credentials.as_ref(), self.needs, limit);
+        let (session, driver) = opening.await?;
+        Ok((session, driver, credentials))
     }
 
     /// Drives the connection until it is of no more use.
-    async fn serve(&self, connection: MultiplexedConnection, mut driver: Driver) {
+    async fn serve(&self, session: &Session, mut driver: Driver, login: Option<RedisCredentials>) {
         let next = tokio::select! {
             biased;
             () = &mut driver => State::Dialing,
             () = self.demoted.notified() => State::Dialing,
-            () = self.falls_silent(connection) => State::Down(self.silent()),
+            next = self.watch(session) => next,
+            next = self.stay_logged_in(session, login) => next,
         };
         self.state.send_replace(next);
     }
 
-    async fn falls_silent(&self, mut connection: MultiplexedConnection) {
-        let ping = redis::cmd("PING");
+    /// Ends when the server falls silent, or has become a replica.
+    async fn watch(&self, session: &Session) -> State {
         loop {
             sleep(HEARTBEAT).await;
-            if self.heard.swap(false, Ordering::Relaxed) {
+            let role = session.role.as_ref().filter(|role| role.is_older_than(ROLE_CHECK));
+            if self.heard.swap(false, Ordering::Relaxed) && role.is_none() {
                 continue;
             }
-            let pong = timeout(self.response_timeout, connection.send_packed_command(&ping)).await;
-            if pong.is_err() && !self.heard.load(Ordering::Relaxed) {
-                return;
+            let is_demoted = async {
+                match role {
+                    Some(role) => role.is_demoted(|question| session.ask(question)).await,
+                    None => session.ask(redis::cmd("PING")).await.map(|_| false),
+                }
+            };
+            match timeout(self.response_timeout, is_demoted).await {
+                Ok(Ok(true)) => return State::Dialing,
+                Err(_) if !self.heard.load(Ordering::Relaxed) => {
+                    return State::Down(failure::silent(&self.endpoint));
+                }
+                _ => {}
             }
         }
     }
 
-    fn silent(&self) -> StoreError {
-        refused(format!("Redis at {} does not answer", self.endpoint))
+    /// Logs in again whenever the credentials change, since hosts end a session whose token expires.
+    async fn stay_logged_in(&self, session: &Session, login: Option<RedisCredentials>) -> State {
+        let Some(mut login) = login else {
+            return std::future::pending().await;
+        };
+        loop {
+            sleep(login.refresh_after).await;
+            let Ok(Some(latest)) = self.endpoint.credentials().await else { continue };
+            if latest.is_same_login(&login)
+                || matches!(session.ask(latest.auth()).await, Ok(Value::Okay))
+            {
+                login = latest;
+            } else {
+                // The server's own words are left out: they can quote the password.
+                tracing::warn!(server = %self.endpoint, "Redis did not take the new credentials");
+            }
+        }
     }
 
     fn closed(&self) -> StoreError {

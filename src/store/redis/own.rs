@@ -1,9 +1,12 @@
 //! A connection that the application has opened itself.
 
+use futures_util::future::try_join_all;
 use redis::aio::{ConnectionManager, MultiplexedConnection};
 use redis::{Cmd, RedisResult, Value};
 
+use super::identity::{Question, ROLE_LASTS, RoleWatch};
 use super::route::Shard;
+use super::server::{self, Abilities, Role};
 use super::{failure, pipeline};
 use crate::store::{StoreError, StoreFuture};
 
@@ -41,18 +44,85 @@ impl sealed::Sealed for redis::cluster_async::ClusterConnection {
     }
 }
 
-/// A [`RedisConnection`] of any type. The server's errors are replies.
-pub(super) trait Own: Send + Sync {
-    fn send<'a>(&'a self, command: &'a Cmd) -> StoreFuture<'a, Value>;
+const NAME: &str = "the application's connection";
+
+/// The application's connection, whose server has passed the checks.
+pub(super) struct Own {
+    connection: Box<dyn Connection>,
+    role: Option<RoleWatch>,
+}
+
+impl Own {
+    pub(super) async fn check(
+        connection: impl RedisConnection,
+    ) -> Result<(Self, Abilities), StoreError> {
+        let connection: Box<dyn Connection> = Box::new(connection);
+        // A cluster's connection answers for each of its nodes.
+        match connection.send(&server::memory_settings()).await? {
+            Value::Map(nodes) => {
+                nodes.into_iter().for_each(|(_, reply)| server::warn_of_eviction(NAME, reply));
+            }
+            reply => server::warn_of_eviction(NAME, reply),
+        }
+        let role = match connection.is_cluster() {
+            #[cfg(feature = "redis-cluster")]
+            true => Role::Member(super::command::PROBE),
+            _ => Role::Primary,
+        };
+        let mut identity = None;
+        for question in Question::IN_ORDER {
+            if role == Role::Primary && identity.is_none() {
+                identity = question.read(&connection.send(&question.command()).await?);
+            }
+        }
+        let any = &*connection;
+        let exchange = |commands: Vec<Cmd>| {
+            try_join_all(
+                commands.into_iter().map(move |command| async move { any.send(&command).await }),
+            )
+        };
+        let abilities = server::check(role.into(), identity, exchange).await?;
+        if role == Role::Primary && identity.is_none() {
+            server::warn_of_hidden_role(NAME);
+        }
+        let role = identity.map(|identity| RoleWatch::new(identity.question));
+        Ok((Self { connection, role }, abilities))
+    }
+
+    /// Sends one command. With no task to watch the server's role, a call asks when that is due.
+    pub(super) async fn send(&self, command: &Cmd) -> Result<Value, StoreError> {
+        if let Some(role) = self.role.as_ref().filter(|role| role.is_older_than(ROLE_LASTS)) {
+            let ask = |question| async move { self.connection.send(&question).await };
+            Box::pin(role.confirm(ask)).await?;
+        }
+        self.connection.send(command).await
+    }
 
     /// Sends commands to one primary, and gives each reply.
-    fn exchange<'a>(&'a self, shard: &'a Shard, commands: Vec<Cmd>) -> StoreFuture<'a, Vec<Value>>;
+    pub(super) async fn exchange(
+        &self,
+        shard: &Shard,
+        commands: Vec<Cmd>,
+    ) -> Result<Vec<Value>, StoreError> {
+        self.connection.exchange(shard, commands).await
+    }
 
     /// A cluster's connection sends a command again by itself after a connection broke.
+    pub(super) fn is_cluster(&self) -> bool {
+        self.connection.is_cluster()
+    }
+}
+
+/// A [`RedisConnection`] of any type. The server's errors are replies.
+trait Connection: Send + Sync {
+    fn send<'a>(&'a self, command: &'a Cmd) -> StoreFuture<'a, Value>;
+
+    fn exchange<'a>(&'a self, shard: &'a Shard, commands: Vec<Cmd>) -> StoreFuture<'a, Vec<Value>>;
+
     fn is_cluster(&self) -> bool;
 }
 
-impl<C: RedisConnection> Own for C {
+impl<C: RedisConnection> Connection for C {
     fn send<'a>(&'a self, command: &'a Cmd) -> StoreFuture<'a, Value> {
         Box::pin(async { as_reply(self.clone().req_packed_command(command).await) })
     }
@@ -71,7 +141,7 @@ impl<C: RedisConnection> Own for C {
                     cluster.clone().route_command(command, RoutingInfo::SingleNode(node)).await,
                 )
             };
-            return Box::pin(futures_util::future::try_join_all(commands.into_iter().map(send)));
+            return Box::pin(try_join_all(commands.into_iter().map(send)));
         }
         Box::pin(async { pipeline::exchange(&mut self.clone(), commands).await })
     }

@@ -1,21 +1,22 @@
 //! How a command finds the server that holds its key.
 
 use std::fmt;
+use std::sync::Arc;
 
 use redis::{Cmd, Value};
 
 use super::command::Key;
-use super::node::Node;
+use super::node::{Load, Node};
 use super::own::Own;
 use crate::store::StoreError;
 
 pub(super) enum Route {
-    Single(Node),
+    Single(Arc<Node>),
     #[cfg(feature = "redis-sentinel")]
     Sentinel(super::sentinel::Sentinel),
     #[cfg(feature = "redis-cluster")]
     Cluster(super::cluster::Cluster),
-    Own(Box<dyn Own>),
+    Own(Arc<Own>),
 }
 
 /// A primary that a scan walks.
@@ -32,15 +33,25 @@ impl Route {
         &self,
         #[cfg_attr(not(feature = "redis-cluster"), expect(unused_variables))] key: &Key,
         command: &Cmd,
-        is_claim: bool,
+        load: Load,
     ) -> Result<Value, StoreError> {
         match self {
-            Self::Single(node) => node.send(command, is_claim).await,
+            Self::Single(node) => node.send(command, load).await,
             #[cfg(feature = "redis-sentinel")]
-            Self::Sentinel(sentinel) => sentinel.send(command, is_claim).await,
+            Self::Sentinel(sentinel) => sentinel.usable_primary()?.send(command, load).await,
             #[cfg(feature = "redis-cluster")]
-            Self::Cluster(cluster) => cluster.send(key, command, is_claim).await,
+            Self::Cluster(cluster) => cluster.send(key, command, load).await,
             Self::Own(connection) => connection.send(command).await,
+        }
+    }
+
+    /// The node that holds every record, if the store's own connections lead to just one.
+    pub(super) fn only_node(&self) -> Result<Option<Arc<Node>>, StoreError> {
+        match self {
+            Self::Single(node) => Ok(Some(Arc::clone(node))),
+            #[cfg(feature = "redis-sentinel")]
+            Self::Sentinel(sentinel) => sentinel.usable_primary().map(Some),
+            _ => Ok(None),
         }
     }
 

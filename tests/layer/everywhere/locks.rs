@@ -1,7 +1,7 @@
 //! The per-user lock.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+mod overlap;
+
 use std::time::Duration;
 
 use axum::Router;
@@ -17,20 +17,10 @@ fn locked(handler: &Handler, lock: LockBuilder) -> Router {
 }
 
 pub async fn no_two_handlers_of_one_user_overlap(stores: Stores) {
-    let (inside, runs) = (Arc::new(AtomicUsize::new(0)), Handler::default());
-    let apps = [0, 1].map(|instance| {
-        let (inside, runs) = (Arc::clone(&inside), runs.clone());
-        let withdraw = move || async move {
-            runs.count(None);
-            let others = inside.fetch_add(1, SeqCst);
-            sleep(Duration::from_millis(1)).await;
-            inside.fetch_sub(1, SeqCst);
-            format!("beside {others}")
-        };
-        Router::new()
-            .fallback(withdraw)
-            .layer(stores.lock(instance).wait(100 * SECOND).build().unwrap())
-    });
+    let runs = Handler::default();
+    let handler = overlap::counting_overlaps(&runs);
+    let lock = |instance| stores.lock(instance).wait(100 * SECOND).build().unwrap();
+    let apps = [0, 1].map(|instance| handler.clone().layer(lock(instance)));
     let replies = order().copies(200, &apps).join_all().await;
     assert_eq!((count(&replies, "200 beside 0"), runs.runs()), (200, 200));
 }

@@ -3,6 +3,7 @@
 //! A command is sent again only after a redirect, which says that it changed nothing. So an error
 //! means here what it means on one server.
 
+mod readiness;
 pub(super) mod slots;
 mod survey;
 
@@ -11,7 +12,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
 use parking_lot::RwLock;
 use rand::seq::SliceRandom;
 use redis::{Cmd, Value};
@@ -20,13 +20,14 @@ use tokio::time::{Instant, sleep};
 use self::slots::{Range, Redirect, slot_of};
 use self::survey::survey;
 use super::Task;
-use super::command::Key;
+use super::command::{Key, PROBE};
 use super::endpoint::{Address, Endpoint};
 use super::failure::{self, refused};
 use super::link::FIRST_DIAL;
-use super::node::{Node, Settings};
+use super::node::{Load, Node, Settings};
 use super::route::Shard;
-use super::server::Role;
+use super::server::{Abilities, Role};
+use crate::RecordId;
 use crate::store::StoreError;
 
 /// The redirects that one command follows. A slot that moves twice under it takes four.
@@ -59,29 +60,33 @@ struct Map {
 }
 
 impl Cluster {
+    /// `login` comes from [`common_login`].
     pub(super) async fn connect(
         seeds: Vec<Endpoint>,
+        login: Endpoint,
         settings: Settings,
-    ) -> Result<Self, StoreError> {
-        let login = common_login(&seeds)?;
+    ) -> Result<(Self, Abilities), StoreError> {
         let ranges = survey(&seeds, settings.response_timeout.max(FIRST_DIAL)).await?;
-        let map = Map::of(&ranges, |address| {
-            Arc::new(Node::open(login.at(address.clone()), Role::Any, settings))
+        let map = Map::of(&ranges, |range| {
+            let role = Role::Member(range.probe());
+            Arc::new(Node::open(login.at(range.primary.clone()), role, settings))
         });
-        try_join_all(map.nodes.values().map(|node| node.check())).await?;
+        let nodes = map.nodes.values().cloned().collect();
+        let abilities = readiness::check(nodes, settings.response_timeout).await?;
         let shared = Arc::new(Shared { login, settings, map: map.into(), is_stale: false.into() });
-        Ok(Self { _surveyor: Task::spawn(Arc::clone(&shared).keep_map(seeds, ranges)), shared })
+        let surveyor = Task::spawn(Arc::clone(&shared).keep_map(seeds, ranges));
+        Ok((Self { shared, _surveyor: surveyor }, abilities))
     }
 
     pub(super) async fn send(
         &self,
         key: &Key,
         command: &Cmd,
-        is_claim: bool,
+        load: Load,
     ) -> Result<Value, StoreError> {
         let shared = &*self.shared;
         let mut node = shared.map.read().owner(slot_of(key))?;
-        let mut reply = node.send(command, is_claim).await?;
+        let mut reply = node.send(command, load).await?;
         let mut redirects = 0;
         while let Some(Redirect { to, is_ask }) = Redirect::of(&reply, node.endpoint().address()) {
             if !is_ask {
@@ -93,8 +98,8 @@ impl Cluster {
             redirects += 1;
             node = shared.node(to);
             reply = match is_ask {
-                true => Box::pin(node.send_asking(command, is_claim)).await?,
-                false => node.send(command, is_claim).await?,
+                true => Box::pin(node.send_asking(command, load)).await?,
+                false => node.send(command, load).await?,
             };
         }
         // A primary that is cut off from the others says this, and never learns of its successor.
@@ -107,7 +112,7 @@ impl Cluster {
     /// The primaries as the cluster names them now, since an idle store's map can be out of date.
     pub(super) async fn shards(&self) -> Result<(u64, Vec<Shard>), StoreError> {
         let node = self.shared.map.read().owner(0)?;
-        let reply = node.send(&slots::question(), false).await?;
+        let reply = node.send(&slots::question(), Load::default()).await?;
         slots::shards(reply, node.endpoint().address())
     }
 
@@ -120,25 +125,31 @@ impl Cluster {
     }
 }
 
-fn common_login(seeds: &[Endpoint]) -> Result<Endpoint, StoreError> {
+/// An endpoint with the credentials and TLS for every node.
+pub(super) fn common_login(seeds: &[Endpoint]) -> Result<Endpoint, StoreError> {
     let first = seeds.first().ok_or_else(|| refused("no node of the Redis cluster was given"))?;
     if !seeds.iter().all(|seed| seed.logs_in_as(first)) {
         return Err(refused(
             "a cluster's URLs must have the same scheme, credentials and database",
         ));
     }
-    Ok(first.clone())
+    let login = first.clone();
+    #[cfg(feature = "redis-tls")]
+    let login = login.named_as(seeds);
+    Ok(login)
 }
 
 impl Shared {
     fn node(&self, address: Address) -> Arc<Node> {
         let mut map = self.map.write();
-        Arc::clone(map.nodes.entry(address).or_insert_with_key(|address| self.open(address)))
+        Arc::clone(map.nodes.entry(address).or_insert_with_key(|address| self.open(address, PROBE)))
     }
 
-    fn open(&self, address: &Address) -> Arc<Node> {
+    fn open(&self, address: &Address, probe: RecordId) -> Arc<Node> {
         let endpoint = self.login.at(address.clone());
-        Arc::new(Node::open(endpoint, Role::Any, self.settings).check_later())
+        let node = Node::open(endpoint, Role::Member(probe), self.settings);
+        node.check_later();
+        Arc::new(node)
     }
 
     async fn keep_map(self: Arc<Self>, seeds: Vec<Endpoint>, mut ranges: Vec<Range>) {
@@ -174,17 +185,18 @@ impl Shared {
     /// Keeps the connections to the nodes that still hold slots, and lets go of the others.
     fn adopt(&self, ranges: &[Range]) {
         let mut map = self.map.write();
-        *map = Map::of(ranges, |address| {
-            map.nodes.get(address).cloned().unwrap_or_else(|| self.open(address))
+        *map = Map::of(ranges, |range| {
+            let known = map.nodes.get(&range.primary).cloned();
+            known.unwrap_or_else(|| self.open(&range.primary, range.probe()))
         });
     }
 }
 
 impl Map {
-    fn of(ranges: &[Range], node_at: impl Fn(&Address) -> Arc<Node>) -> Self {
+    fn of(ranges: &[Range], node_at: impl Fn(&Range) -> Arc<Node>) -> Self {
         let mut map = Self::default();
         for range in ranges {
-            let node = map.nodes.entry(range.primary.clone()).or_insert_with_key(&node_at);
+            let node = map.nodes.entry(range.primary.clone()).or_insert_with(|| node_at(range));
             map.owners.push((range.last, Arc::clone(node)));
         }
         map

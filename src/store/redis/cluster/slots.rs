@@ -4,8 +4,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use redis::{Cmd, Value};
 
+use crate::RecordId;
 use crate::store::StoreError;
-use crate::store::redis::command::Key;
+use crate::store::redis::command::{Key, PROBE};
 use crate::store::redis::endpoint::Address;
 use crate::store::redis::failure::{self, refused};
 use crate::store::redis::route::Shard;
@@ -24,6 +25,19 @@ pub(super) struct Range {
     pub(super) last: u16,
     pub(super) primary: Address,
     pub(super) replicas: Vec<Address>,
+}
+
+impl Range {
+    /// A record in these slots that no digest will ever name, for the checks of their primary.
+    pub(super) fn probe(&self) -> RecordId {
+        let numbered = |number: u32| {
+            let mut id = *PROBE.as_bytes();
+            id[..4].copy_from_slice(&number.to_le_bytes());
+            RecordId::from_bytes(id)
+        };
+        let is_inside = |&id: &RecordId| (self.first..=self.last).contains(&slot_of(&Key::new(id)));
+        (0..1 << 18).map(numbered).find(is_inside).unwrap_or(PROBE)
+    }
 }
 
 /// Asks a node for its map.
@@ -123,60 +137,4 @@ impl Redirect {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn at(host: &str, port: u16) -> Address {
-        Address::Tcp(host.to_owned(), port)
-    }
-
-    fn primaries(entries: &[(i64, i64, Value)]) -> Option<Vec<Address>> {
-        let entry = |(first, last, host): &(i64, i64, Value)| {
-            let node = Value::Array(vec![host.clone(), Value::Int(7000)]);
-            Value::Array(vec![Value::Int(*first), Value::Int(*last), node])
-        };
-        let reply = Value::Array(entries.iter().map(entry).collect());
-        let ranges = ranges(&reply, &at("seed", 1))?;
-        Some(ranges.into_iter().map(|range| range.primary).collect())
-    }
-
-    #[test]
-    fn a_node_with_no_host_is_on_the_host_that_was_asked() {
-        let [named, empty] = ["other", ""].map(|host| Value::BulkString(host.into()));
-        let found = primaries(&[(9, 16_383, named), (0, 4, Value::Nil), (5, 8, empty)]);
-        assert_eq!(found.unwrap(), [at("seed", 7000), at("seed", 7000), at("other", 7000)]);
-    }
-
-    #[test]
-    fn a_map_must_hold_every_slot_once() {
-        for bounds in [
-            &[][..],
-            &[(0, 16_382)],
-            &[(1, 16_383)],
-            &[(0, 65_535)],
-            &[(-1, 16_383)],
-            &[(0, 5), (7, 16_383)],
-            &[(0, 5), (5, 16_383)],
-            &[(0, 20_000), (20_001, 16_383)],
-        ] {
-            let entries: Vec<_> = bounds.iter().map(|&(a, b)| (a, b, Value::Nil)).collect();
-            assert_eq!(primaries(&entries), None, "{bounds:?}");
-        }
-    }
-
-    #[test]
-    fn a_redirect_names_its_node_in_any_form() {
-        for (line, expected) in [
-            ("MOVED 1 10.0.0.1:7000", Some((at("10.0.0.1", 7000), false))),
-            ("ASK 1 ::1:7000", Some((at("::1", 7000), true))),
-            ("MOVED 1 :7000", Some((at("seed", 7000), false))),
-            ("MOVED 1 host:70000", None),
-            ("MOVED", None),
-            ("ERR 1 host:7000", None),
-        ] {
-            let reply = redis::parse_redis_value(format!("-{line}\r\n").as_bytes()).unwrap();
-            let expected = expected.map(|(to, is_ask)| Redirect { to, is_ask });
-            assert_eq!(Redirect::of(&reply, &at("seed", 1)), expected, "{line}");
-        }
-    }
-}
+mod tests;

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use redis::{Cmd, Value};
+use redis::Value;
 use tokio::time::{sleep, timeout};
 
 use super::slots::{self, Range};
 use crate::store::StoreError;
 use crate::store::redis::endpoint::Endpoint;
-use crate::store::redis::failure::{refused, refused_by};
+use crate::store::redis::failure::{self, refused, refused_by};
 use crate::store::redis::link::Link;
 use crate::store::redis::server::Role;
 
@@ -27,7 +27,7 @@ pub(super) async fn survey(
         async move {
             sleep(HEAD_START * turn).await;
             let answer = timeout(patience, ask(&node, patience)).await;
-            answer.unwrap_or_else(|_| Err(refused(format!("Redis at {node} does not answer"))))
+            answer.unwrap_or_else(|_| Err(failure::silent(&node)))
         }
     };
     let mut answers: FuturesUnordered<_> = nodes.iter().zip(0..).map(ask_in_turn).collect();
@@ -43,18 +43,21 @@ pub(super) async fn survey(
 
 /// Uses a connection of its own, since the node can be a replica or a seed that holds nothing.
 async fn ask(node: &Endpoint, patience: Duration) -> Result<Vec<Range>, StoreError> {
-    let link = Link::open(node.clone(), Role::Any, patience);
-    // So a missing permission shows at connect, and not at the first migration.
-    query(&link, &redis::cmd("ASKING")).await?;
-    let reply = query(&link, &slots::question()).await?;
+    let link = Link::open(node.clone(), Role::Informant, patience);
+    // So a missing permission shows at connect, and not at the first migration. Redis Enterprise
+    // turns the command down in other words, and never asks for it.
+    let asking = link.send(&redis::cmd("ASKING")).await?;
+    if failure::has_code(&asking, "NOPERM") {
+        answer(node, asking)?;
+    }
+    let reply = answer(node, link.send(&slots::question()).await?)?;
     slots::ranges(&reply, node.address())
         .ok_or_else(|| refused(format!("Redis at {node} does not name a primary for every slot")))
 }
 
-async fn query(link: &Link, command: &Cmd) -> Result<Value, StoreError> {
-    match link.send(command).await? {
+fn answer(node: &Endpoint, reply: Value) -> Result<Value, StoreError> {
+    match reply {
         Value::ServerError(error) => {
-            let node = link.endpoint();
             Err(refused_by(format!("cannot use Redis at {node} as a cluster: {error}"), error))
         }
         reply => Ok(reply),

@@ -12,7 +12,8 @@ use tokio::time::sleep;
 use super::ballot::Ballot;
 use super::voter::Voter;
 use crate::RecordId;
-use crate::store::redis::command::{self, Key, Naming};
+use crate::store::redis::command::{self, Key};
+use crate::store::redis::script::Naming;
 use crate::store::{Entry, Store, StoreError, StoreErrorKind, StoreFuture, Write, Written};
 
 /// How long each round of a claim waits for a server that could break a tie. The pause after a

@@ -1,6 +1,7 @@
 //! Locks that a majority of independent servers grant: the Redlock algorithm.
 
 mod ballot;
+mod each_runtime;
 mod majority;
 mod voter;
 
@@ -20,6 +21,7 @@ use super::RedisStore;
 use super::endpoint::Endpoint;
 use super::failure::{refused, refused_by};
 use super::node::Settings;
+use super::runtimes::PerRuntime;
 use crate::store::lock_store::Sealed;
 use crate::store::{Store, StoreError};
 
@@ -51,7 +53,10 @@ use crate::store::{Store, StoreError};
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct RedisQuorum(Arc<Majority>);
+pub struct RedisQuorum {
+    majority: Arc<PerRuntime<Majority>>,
+    endpoints: Arc<[Endpoint]>,
+}
 
 impl RedisQuorum {
     /// Connects with the default settings. [`RedisStore::connect`] describes the URLs, and
@@ -82,10 +87,14 @@ impl RedisQuorum {
         for endpoint in &endpoints {
             addresses.admit(endpoint.to_string(), endpoint)?;
         }
-        let open = |endpoint| Voter::open(endpoint, settings.response_timeout);
-        let majority = Majority::new(endpoints.into_iter().map(open).collect());
-        check(majority.voters(), settings.response_timeout).await?;
-        Ok(Self(Arc::new(majority)))
+        let (endpoints, timeout) = (Arc::<[_]>::from(endpoints), settings.response_timeout);
+        let servers = Arc::clone(&endpoints);
+        let majority = Arc::new(PerRuntime::new(move || {
+            let voters = servers.iter().map(|server| Voter::open(server.clone(), timeout));
+            std::future::ready(Ok(Majority::new(voters.collect())))
+        }));
+        check(majority.get().await?.voters(), timeout).await?;
+        Ok(Self { majority, endpoints })
     }
 }
 
@@ -144,15 +153,15 @@ impl<'a> Distinct<'a> {
 
 impl Sealed for RedisQuorum {
     fn into_store(self) -> Arc<dyn Store> {
-        self.0
+        self.majority
     }
 }
 
 impl fmt::Debug for RedisQuorum {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut tuple = f.debug_tuple("RedisQuorum");
-        for voter in self.0.voters() {
-            tuple.field(&format_args!("{}", voter.endpoint()));
+        for endpoint in self.endpoints.iter() {
+            tuple.field(&format_args!("{endpoint}"));
         }
         tuple.finish()
     }

@@ -7,15 +7,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use redis::{Cmd, InfoDict, Pipeline, Value};
+use redis::{Cmd, InfoDict, Value};
 use tokio::sync::mpsc;
 
 use crate::store::StoreError;
 use crate::store::redis::Task;
-use crate::store::redis::command;
 use crate::store::redis::endpoint::Endpoint;
-use crate::store::redis::failure::{self, refused};
+use crate::store::redis::failure::refused;
 use crate::store::redis::link::Link;
+use crate::store::redis::pipeline;
 use crate::store::redis::server::{self, Role};
 
 /// Calls that can wait for their turn. Further ones count as failed on this server.
@@ -66,8 +66,12 @@ impl Voter {
 
     /// Waits for the first attempt to connect. Gives the id of the server's process, unless hidden.
     pub(super) async fn check(&self) -> Result<Option<String>, StoreError> {
-        for probe in command::permission_probes() {
-            server::accept(self.link.send(&probe).await?)?;
+        let session = self.link.session().await?;
+        if session.role.is_none() {
+            server::warn_of_hidden_role(&self.endpoint().to_string());
+        }
+        if session.hangs_up {
+            return Ok(None);
         }
         let report = self.link.send(&redis::cmd("INFO")).await?;
         server::warn_of_eviction(&self.endpoint().to_string(), report.clone());
@@ -109,14 +113,7 @@ async fn work(link: Arc<Link>, mut calls: mpsc::Receiver<Call>) {
 /// Gives one reply for each call of the batch.
 async fn exchange(link: &Link, owed: &[Cmd], batch: &[Call]) -> Result<Vec<Value>, StoreError> {
     let mut connection = link.connection().await?;
-    let mut pipeline = Pipeline::with_capacity(owed.len() + batch.len());
-    for command in owed.iter().chain(batch.iter().map(|call| &call.command)) {
-        pipeline.add_command(command.clone());
-    }
-    let replies = connection.send_packed_commands(&pipeline, 0, pipeline.len()).await;
-    let mut replies = replies.map_err(failure::unanswered)?;
-    if replies.len() != pipeline.len() {
-        return Err(failure::unreadable());
-    }
-    Ok(replies.split_off(owed.len()))
+    let calls = batch.iter().map(|call| &call.command);
+    let commands: Vec<_> = owed.iter().chain(calls).cloned().collect();
+    Ok(pipeline::exchange(&mut connection, commands).await?.split_off(owed.len()))
 }

@@ -14,9 +14,10 @@ use redis::{Cmd, InfoDict, Value};
 use self::cursor::Cursor;
 use super::command::{self, Key};
 use super::failure;
+use super::operations::Operations;
 use super::route::{Route, Shard};
 use crate::RecordId;
-use crate::store::{Entry, Page, Scan, Store, StoreError, StoreErrorKind};
+use crate::store::{Entry, Page, Scan, StoreError, StoreErrorKind};
 
 /// The keys that one page looks at, which takes the server a few milliseconds.
 const KEYS: usize = 1000;
@@ -38,12 +39,8 @@ for place = 5, #ARGV do
 end
 return places";
 
-/// Gives one page. Whole values come from `store`, which finds a record wherever it has moved.
-pub(super) async fn page(
-    store: &impl Store,
-    route: &Route,
-    scan: &Scan,
-) -> Result<Page, StoreError> {
+pub(super) async fn page(store: &Operations, scan: &Scan) -> Result<Page, StoreError> {
+    let route = &store.route;
     let mut cursor = Cursor::decode(scan.cursor.as_deref())?;
     if cursor.unread.is_empty() {
         let (layout, shards) = route.shards().await?;
@@ -137,9 +134,9 @@ async fn check_heads(
     Ok(wanted)
 }
 
-/// Reads from the front of `unread` until the page is full.
+/// Reads from the front of `unread` until the page is full, and finds a record wherever it has moved.
 async fn read(
-    store: &impl Store,
+    store: &Operations,
     unread: &mut Vec<[u8; 32]>,
     scan: &Scan,
 ) -> Result<Vec<(RecordId, Entry)>, StoreError> {

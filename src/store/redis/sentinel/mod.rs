@@ -3,32 +3,43 @@
 //! A replaced primary can go on taking writes for many seconds, with no error to show for it. So
 //! every Sentinel is asked all the time, and the one with the latest configuration is believed.
 
+mod belief;
 mod report;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
-use parking_lot::RwLock;
-use redis::{Cmd, Value};
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
+use self::belief::Belief;
 use self::report::Report;
 use super::Task;
 use super::endpoint::{Address, Endpoint};
 use super::failure::{refused, refused_by};
 use super::link::Link;
 use super::node::{Node, Settings};
-use super::server::Role;
+use super::server::{Abilities, Role};
 use crate::store::StoreError;
 
 /// The time between two questions to one Sentinel, which is as often as it takes a step.
 const POLL: Duration = Duration::from_millis(100);
-/// How long one failover can keep calls from the primary. A stuck one lasts for minutes.
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
-/// A Sentinel's place in the list, and what it said.
-type Answer = (usize, Result<Report, StoreError>);
+/// A Sentinel's place in the list, and whether it answered.
+type Answer = (usize, Result<(), StoreError>);
+
+/// The Sentinels and what they have said, which every runtime of a store shares.
+pub(super) struct Group {
+    /// Each one, and whether it answered the last question.
+    sentinels: Vec<(Endpoint, AtomicBool)>,
+    name: String,
+    /// Has the data servers' credentials, database and TLS.
+    login: Endpoint,
+    settings: Settings,
+    belief: Mutex<Belief>,
+}
 
 pub(super) struct Sentinel {
     current: Arc<RwLock<Current>>,
@@ -41,26 +52,113 @@ struct Current {
     paused_until: Option<Instant>,
 }
 
-impl Sentinel {
-    /// `login` is an endpoint with the data servers' credentials, database and TLS.
-    pub(super) async fn connect(
+impl Group {
+    pub(super) fn new(
         sentinels: Vec<Endpoint>,
-        name: &str,
+        name: String,
         login: Endpoint,
         settings: Settings,
     ) -> Result<Self, StoreError> {
-        let mut panel = Panel::open(sentinels, name, settings.response_timeout);
-        let primary = panel.first_verdict(settings.response_timeout).await?;
-        let node = Node::open(login.at(primary), Role::Primary, settings);
-        node.check().await?;
-        let current = Arc::new(RwLock::new(Current { node: Arc::new(node), paused_until: None }));
-        Ok(Self { _follower: Task::spawn(follow(panel, Arc::clone(&current), settings)), current })
+        if sentinels.is_empty() {
+            return Err(refused("no Sentinel was given"));
+        }
+        let belief = Belief::new(sentinels.len()).into();
+        let sentinels = sentinels.into_iter().map(|sentinel| (sentinel, true.into())).collect();
+        Ok(Self { sentinels, name, login, settings, belief })
     }
 
-    pub(super) async fn send(&self, command: &Cmd, is_claim: bool) -> Result<Value, StoreError> {
-        self.usable_primary()?.send(command, is_claim).await
+    pub(super) async fn connect(self: Arc<Self>) -> Result<(Sentinel, Abilities), StoreError> {
+        let (sender, mut answers) = mpsc::channel(self.sentinels.len());
+        let start = |place| Task::spawn(Arc::clone(&self).poll(place, sender.clone()));
+        let pollers: Vec<_> = (0..self.sentinels.len()).map(start).collect();
+        let (primary, paused_until) = self.first_verdict(&mut answers).await?;
+        let node = Arc::new(self.open(primary));
+        let checked = node.check().await;
+        self.belief.lock().is_primary_down = checked.is_err();
+        let abilities = checked?;
+        let current = Arc::new(RwLock::new(Current { node, paused_until }));
+        let follower = Task::spawn(self.follow(answers, pollers, Arc::clone(&current)));
+        Ok((Sentinel { current, _follower: follower }, abilities))
     }
 
+    fn open(&self, primary: Address) -> Node {
+        Node::open(self.login.at(primary), Role::Primary, self.settings)
+    }
+
+    /// Hears every Sentinel, since the quickest can be out of date. Once one has named a primary,
+    /// the others have only the response timeout left.
+    async fn first_verdict(
+        &self,
+        answers: &mut mpsc::Receiver<Answer>,
+    ) -> Result<(Address, Option<Instant>), StoreError> {
+        let mut unheard: Vec<_> = (0..self.sentinels.len()).collect();
+        let mut cause = refused("no Sentinel answers");
+        while !unheard.is_empty()
+            && let Some((place, answer)) = answers.recv().await
+        {
+            unheard.retain(|&other| other != place);
+            match answer {
+                Ok(()) => break,
+                Err(error) => cause = error,
+            }
+        }
+        let the_rest = async {
+            while !unheard.is_empty()
+                && let Some((place, _)) = answers.recv().await
+            {
+                unheard.retain(|&other| other != place);
+            }
+        };
+        let _ = timeout(self.settings.response_timeout, the_rest).await;
+        let verdict = self.belief.lock().verdict(Instant::now());
+        verdict.ok_or_else(|| refused_by(format!("cannot find the Redis primary: {cause}"), cause))
+    }
+
+    async fn follow(
+        self: Arc<Self>,
+        mut answers: mpsc::Receiver<Answer>,
+        _pollers: Vec<Task>,
+        current: Arc<RwLock<Current>>,
+    ) {
+        let mut node = Arc::clone(&current.read().node);
+        // A Sentinel that does not answer keeps its last word.
+        while answers.recv().await.is_some() {
+            let verdict = {
+                let mut belief = self.belief.lock();
+                belief.is_primary_down = node.is_down();
+                belief.verdict(Instant::now())
+            };
+            let Some((primary, paused_until)) = verdict else { continue };
+            if primary != *node.endpoint().address() {
+                node = Arc::new(self.open(primary));
+                node.check_later();
+                tracing::warn!(server = %node.endpoint(), "Sentinel has named a new Redis primary");
+            }
+            *current.write() = Current { node: Arc::clone(&node), paused_until };
+        }
+    }
+
+    async fn poll(self: Arc<Self>, place: usize, answers: mpsc::Sender<Answer>) {
+        let (server, is_answering) = &self.sentinels[place];
+        let sentinel = Link::open(server.clone(), Role::Informant, self.settings.response_timeout);
+        loop {
+            let report = Report::ask(&sentinel, &self.name).await;
+            let answer =
+                report.map(|report| self.belief.lock().hear(place, report, Instant::now()));
+            if let (true, Err(error)) =
+                (is_answering.swap(answer.is_ok(), Ordering::Relaxed), &answer)
+            {
+                tracing::warn!(%server, %error, "cannot ask a Sentinel");
+            }
+            if answers.send((place, answer)).await.is_err() {
+                return;
+            }
+            sleep(POLL).await;
+        }
+    }
+}
+
+impl Sentinel {
     pub(super) fn primary(&self) -> Arc<Node> {
         Arc::clone(&self.current.read().node)
     }
@@ -71,110 +169,5 @@ impl Sentinel {
             return Err(refused("Sentinel is replacing the Redis primary"));
         }
         Ok(Arc::clone(&current.node))
-    }
-}
-
-async fn follow(mut panel: Panel, current: Arc<RwLock<Current>>, settings: Settings) {
-    let mut node = Arc::clone(&current.read().node);
-    loop {
-        // A Sentinel that does not answer keeps its last word.
-        let _ = panel.listen().await;
-        let Some((primary, paused_until)) = panel.verdict(Some(node.endpoint().address())) else {
-            continue;
-        };
-        if primary != node.endpoint().address() {
-            let endpoint = node.endpoint().at(primary.clone());
-            tracing::warn!(server = %endpoint, "Sentinel has named a new Redis primary");
-            node = Arc::new(Node::open(endpoint, Role::Primary, settings).check_later());
-        }
-        *current.write() = Current { node: Arc::clone(&node), paused_until };
-    }
-}
-
-/// The Sentinels, and the last word of each.
-struct Panel {
-    words: Vec<Option<Word>>,
-    answers: mpsc::Receiver<Answer>,
-    _pollers: Vec<Task>,
-}
-
-struct Word {
-    report: Report,
-    leaving_since: Option<Instant>,
-}
-
-impl Panel {
-    fn open(sentinels: Vec<Endpoint>, name: &str, response_timeout: Duration) -> Self {
-        let (sender, answers) = mpsc::channel(sentinels.len().max(1));
-        let words = sentinels.iter().map(|_| None).collect();
-        let start = |(place, endpoint)| {
-            let link = Link::open(endpoint, Role::Any, response_timeout);
-            Task::spawn(poll(link, name.to_owned(), place, sender.clone()))
-        };
-        Self { words, answers, _pollers: sentinels.into_iter().enumerate().map(start).collect() }
-    }
-
-    /// Takes in the next answer, and gives the place of the Sentinel that it came from.
-    async fn listen(&mut self) -> (usize, Result<(), StoreError>) {
-        let Some((place, answer)) = self.answers.recv().await else {
-            // The pollers end only with the runtime.
-            return std::future::pending().await;
-        };
-        let noted = answer.map(|report| {
-            let earlier = self.words[place].take().and_then(|word| word.leaving_since);
-            let leaving_since = report.is_leaving.then(|| earlier.unwrap_or_else(Instant::now));
-            self.words[place] = Some(Word { report, leaving_since });
-        });
-        (place, noted)
-    }
-
-    /// Hears every Sentinel, since the quickest can be out of date. Once one has named a primary,
-    /// the others have only `patience` left.
-    async fn first_verdict(&mut self, patience: Duration) -> Result<Address, StoreError> {
-        let mut unheard: Vec<_> = (0..self.words.len()).collect();
-        let mut cause = refused("no Sentinel was given");
-        while !unheard.is_empty() {
-            let (place, noted) = self.listen().await;
-            unheard.retain(|&other| other != place);
-            match noted {
-                Ok(()) => break,
-                Err(error) => cause = error,
-            }
-        }
-        let the_rest = async {
-            while !unheard.is_empty() {
-                let (place, _) = self.listen().await;
-                unheard.retain(|&other| other != place);
-            }
-        };
-        let _ = timeout(patience, the_rest).await;
-        let primary = self.verdict(None).map(|(primary, _)| primary.clone());
-        primary.ok_or_else(|| refused_by(format!("cannot find the Redis primary: {cause}"), cause))
-    }
-
-    /// The primary of the latest epoch, where a tie goes to the one in use, and the end of its pause.
-    fn verdict(&self, in_use: Option<&Address>) -> Option<(&Address, Option<Instant>)> {
-        let words = || self.words.iter().flatten();
-        let reports = words().map(|word| &word.report);
-        let latest =
-            reports.max_by_key(|report| (report.epoch, Some(&report.primary) == in_use))?;
-        let agreeing = words().filter(|word| word.report.epoch == latest.epoch);
-        let leaving_since = agreeing.filter_map(|word| word.leaving_since).max();
-        Some((&latest.primary, leaving_since.map(|since| since + LONGEST_PAUSE)))
-    }
-}
-
-async fn poll(sentinel: Link, name: String, place: usize, answers: mpsc::Sender<Answer>) {
-    let mut was_answering = true;
-    loop {
-        let answer = Report::ask(&sentinel, &name).await;
-        if let (true, Err(error)) = (was_answering, &answer) {
-            tracing::warn!(server = %sentinel.endpoint(), %error, "cannot ask a Sentinel");
-        }
-        was_answering = answer.is_ok();
-        if answers.send((place, answer)).await.is_err() {
-            return;
-        }
-        sleep(POLL).await;
     }
 }

@@ -27,6 +27,7 @@ struct Faults {
     silent_below: u64,
     deaf_below: u64,
     held: bool,
+    replies_held_on: Option<u64>,
 }
 
 impl Proxy {
@@ -80,9 +81,14 @@ impl Proxy {
         self.faults.send_modify(|faults| faults.held = true);
     }
 
+    /// Delays the replies on one connection, counted from zero, until [`release`](Self::release).
+    pub fn hold_replies_of(&self, connection: u64) {
+        self.faults.send_modify(|faults| faults.replies_held_on = Some(connection));
+    }
+
     /// Delivers what was held, even if its sender has hung up since.
     pub fn release(&self) {
-        self.faults.send_modify(|faults| faults.held = false);
+        self.faults.send_modify(|faults| (faults.held, faults.replies_held_on) = (false, None));
     }
 }
 
@@ -113,10 +119,11 @@ async fn forward(
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
-    let requests = pump(from_client, to_server, faults.clone(), |now| number < now.silent_below);
-    let replies = pump(from_server, to_client, faults.clone(), |now| {
-        number < now.silent_below.max(now.deaf_below)
-    });
+    let is_silent = |now: Faults| number < now.silent_below;
+    let requests = pump(from_client, to_server, faults.clone(), |now| now.held, is_silent);
+    let is_held = |now: Faults| now.held || now.replies_held_on == Some(number);
+    let is_lost = |now: Faults| number < now.silent_below.max(now.deaf_below);
+    let replies = pump(from_server, to_client, faults.clone(), is_held, is_lost);
     tokio::select! {
         biased;
         _ = faults.wait_for(|now| number < now.cut_below) => Ok(()),
@@ -128,12 +135,13 @@ async fn pump(
     mut from: ReadHalf<'_>,
     mut to: WriteHalf<'_>,
     mut faults: watch::Receiver<Faults>,
+    is_held: impl Fn(Faults) -> bool,
     is_lost: impl Fn(Faults) -> bool,
 ) -> io::Result<()> {
     let mut buffer = vec![0; 16 * 1024];
     loop {
         let length = from.read(&mut buffer).await?;
-        let now = *faults.wait_for(|now| !now.held).await.map_err(io::Error::other)?;
+        let now = *faults.wait_for(|now| !is_held(*now)).await.map_err(io::Error::other)?;
         if length == 0 {
             return to.shutdown().await;
         }

@@ -1,0 +1,125 @@
+//! Connections for each Tokio runtime that uses a store.
+//!
+//! A connection makes progress only while its runtime runs. So none is shared between runtimes, and
+//! one that is idle or gone holds up no other.
+
+use std::error::Error;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use parking_lot::RwLock;
+use tokio::runtime::{Handle, Id};
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+use super::Task;
+use super::failure::{refused, refused_by};
+use crate::store::StoreError;
+
+/// The pause after a failed attempt to connect.
+const RETRY: Duration = Duration::from_millis(250);
+
+type Connect<T> = dyn Fn() -> BoxFuture<'static, Result<T, StoreError>> + Send + Sync;
+
+pub(super) struct PerRuntime<T> {
+    connect: Arc<Connect<T>>,
+    locals: RwLock<Vec<Local<T>>>,
+}
+
+struct Local<T> {
+    runtime: Id,
+    progress: Arc<Progress<T>>,
+    /// Lasts for as long as its runtime.
+    task: Task,
+}
+
+struct Progress<T> {
+    connected: OnceLock<Arc<T>>,
+    /// How the latest attempt ended.
+    attempt: watch::Sender<Option<Result<Arc<T>, StoreError>>>,
+}
+
+impl<T: Send + Sync + 'static> PerRuntime<T> {
+    /// On each runtime, `connect` is tried until it succeeds.
+    pub(super) fn new<F>(connect: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<T, StoreError>> + Send + 'static,
+    {
+        Self { connect: Arc::new(move || connect().boxed()), locals: RwLock::default() }
+    }
+
+    /// Starts to connect, if a runtime is there.
+    pub(super) fn start(&self) {
+        if let Ok(runtime) = Handle::try_current() {
+            self.progress(runtime.id());
+        }
+    }
+
+    /// This runtime's connections. It waits for the first attempt, and for no later one.
+    pub(super) async fn get(&self) -> Result<Arc<T>, StoreError> {
+        let runtime = Handle::try_current().map(|runtime| runtime.id());
+        let runtime =
+            runtime.map_err(|error| refused_by("a Redis store needs a Tokio runtime", error))?;
+        let connected =
+            find(&self.locals.read(), runtime).and_then(|known| known.connected.get().cloned());
+        match connected {
+            Some(connected) => Ok(connected),
+            None => Box::pin(self.attempted(runtime)).await,
+        }
+    }
+
+    /// The connections of some runtime, to describe the store by.
+    pub(super) fn any(&self) -> Option<Arc<T>> {
+        self.locals.read().iter().find_map(|local| local.progress.connected.get().cloned())
+    }
+
+    async fn attempted(&self, runtime: Id) -> Result<Arc<T>, StoreError> {
+        let mut attempts = self.progress(runtime).attempt.subscribe();
+        let attempt = attempts.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
+        attempt.unwrap_or_else(|| Err(refused("the Tokio runtime is shutting down")))
+    }
+
+    fn progress(&self, runtime: Id) -> Arc<Progress<T>> {
+        let mut locals = self.locals.write();
+        if let Some(known) = find(&locals, runtime) {
+            return Arc::clone(known);
+        }
+        locals.retain(|local| !local.task.has_ended());
+        let progress =
+            Arc::new(Progress { connected: OnceLock::new(), attempt: watch::Sender::new(None) });
+        let task = Task::spawn(keep_trying(Arc::clone(&self.connect), Arc::clone(&progress)));
+        locals.push(Local { runtime, progress: Arc::clone(&progress), task });
+        progress
+    }
+}
+
+/// Tokio can give a new runtime the id of one that has ended.
+fn find<T>(locals: &[Local<T>], runtime: Id) -> Option<&Arc<Progress<T>>> {
+    let local = locals.iter().find(|local| local.runtime == runtime && !local.task.has_ended());
+    local.map(|local| &local.progress)
+}
+
+async fn keep_trying<T>(connect: Arc<Connect<T>>, progress: Arc<Progress<T>>) {
+    let mut logged = None;
+    let connected = loop {
+        let error = match connect().await {
+            Ok(connected) => break Arc::new(connected),
+            Err(error) => error,
+        };
+        progress.attempt.send_replace(Some(Err(error.clone())));
+        // A caller that is given this error and drops the store ends the task here, with no warning.
+        sleep(RETRY).await;
+        if logged.replace(error.to_string()) != Some(error.to_string()) {
+            tracing::warn!(
+                error = &error as &dyn Error,
+                "cannot use Redis yet, and will try again"
+            );
+        }
+    };
+    progress.connected.get_or_init(|| Arc::clone(&connected));
+    progress.attempt.send_replace(Some(Ok(connected)));
+    drop(progress);
+    std::future::pending().await
+}
