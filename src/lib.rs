@@ -46,6 +46,7 @@ mod engine;
 mod guard;
 mod lock;
 mod once;
+mod recovery;
 mod request;
 mod response;
 pub mod store;
@@ -64,6 +65,7 @@ pub use once::{
 };
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
 pub use once::{Tx, TxConnection, TxError};
+pub use recovery::{Doubt, DoubtCause, Doubts, Step, StepError, Steps, Sweep};
 pub use request::Scope;
 pub use request::payload::{Payload, PayloadFn};
 pub use response::{Outcome, Rejection, RejectionKind};

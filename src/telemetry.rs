@@ -10,6 +10,15 @@ const DECISIONS: &str = "tower_once_decisions_total";
 const STORE_DURATION: &str = "tower_once_store_duration_seconds";
 #[cfg(feature = "metrics")]
 const STORE_ERRORS: &str = "tower_once_store_errors_total";
+#[cfg(feature = "metrics")]
+const RESOLUTIONS: &str = "tower_once_resolutions_total";
+#[cfg(feature = "metrics")]
+const SWEEPS: &str = "tower_once_sweeps_total";
+#[cfg(feature = "metrics")]
+const DOUBTS: &str = "tower_once_doubts";
+#[cfg(feature = "metrics")]
+const OLDEST_DOUBT: &str = "tower_once_oldest_doubt_age_seconds";
+pub(crate) const DOUBTS_FOUND: &str = "tower_once_doubts_found_total";
 pub(crate) const RUNS_IN_DOUBT: &str = "tower_once_runs_in_doubt_total";
 pub(crate) const LEASES_LOST: &str = "tower_once_leases_lost_total";
 pub(crate) const WAITERS: &str = "tower_once_waiters";
@@ -66,6 +75,14 @@ pub(crate) fn register() {
         describe_counter!(STORE_ERRORS, "Calls to the store that failed or timed out.");
         describe_counter!(RUNS_IN_DOUBT, "Runs that ended with their effect unknown.");
         describe_counter!(LEASES_LOST, "Leases that were lost before their runs ended.");
+        describe_counter!(DOUBTS_FOUND, "Doubts that sweeps found, once for each sweep.");
+        describe_counter!(
+            RESOLUTIONS,
+            "Tries to settle a doubt, by who tried and what came of it."
+        );
+        describe_counter!(SWEEPS, "Sweeps, by whether they reached the end of the store.");
+        describe_gauge!(DOUBTS, "Doubts that the last sweep left.");
+        describe_gauge!(OLDEST_DOUBT, Unit::Seconds, "The age of the oldest of those.");
         describe_gauge!(WAITERS, "Requests and jobs that are waiting for another to end.");
         describe_gauge!(DETACHED_TASKS, "Background tasks, which `max_detached` limits.");
 
@@ -125,5 +142,29 @@ impl StoreTimer {
                 metrics::counter!(STORE_ERRORS, "operation" => operation).increment(1);
             }
         }
+    }
+}
+
+/// Counts one try to settle a doubt.
+#[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
+pub(crate) fn resolved(by: &'static str, result: &'static str) {
+    #[cfg(feature = "metrics")]
+    metrics::counter!(RESOLUTIONS, "by" => by, "result" => result).increment(1);
+}
+
+#[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
+pub(crate) fn swept(is_ok: bool) {
+    #[cfg(feature = "metrics")]
+    metrics::counter!(SWEEPS, "result" => if is_ok { "ok" } else { "failed" }).increment(1);
+}
+
+/// What a sweep has left in doubt. The labels are the program's own settings.
+#[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
+pub(crate) fn doubts(namespace: &str, reconciler: &str, left: u64, oldest: std::time::Duration) {
+    #[cfg(feature = "metrics")]
+    {
+        let labels = [("namespace", namespace.to_owned()), ("reconciler", reconciler.to_owned())];
+        metrics::gauge!(DOUBTS, &labels).set(left as f64);
+        metrics::gauge!(OLDEST_DOUBT, &labels).set(oldest);
     }
 }

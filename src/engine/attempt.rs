@@ -5,6 +5,7 @@ use std::future::pending;
 use std::sync::Arc;
 
 use super::lease::{Lease, Signal};
+use super::record::Owner;
 use super::run::{InnerLocks, Run};
 use super::terms::Kind;
 use super::transaction::RunTransaction;
@@ -16,15 +17,43 @@ use crate::digest::{self, Digest};
 /// Inside both layers it describes the submit, and signals the loss of either lease.
 #[derive(Clone)]
 pub struct Attempt {
-    record_id: RecordId,
+    pub(crate) downstream: Downstream,
     key: Option<String>,
-    /// What retries of this submit share, beside the record.
-    series: Digest,
     earlier_run_in_doubt: bool,
     /// Whether it describes a submit, and not just the holder of a lock.
     pub(crate) is_submit: bool,
     pub(crate) lease: Option<Arc<Lease>>,
     pub(crate) transaction: Option<(Arc<RunTransaction>, InnerLocks)>,
+}
+
+/// What the retries of a submit share, from which its ids for other services are made.
+#[derive(Clone, Copy)]
+pub(crate) struct Downstream {
+    record_id: RecordId,
+    shared: Digest,
+}
+
+impl Downstream {
+    pub(crate) fn by_payload(record_id: RecordId, payload: Option<Digest>) -> Self {
+        Self { record_id, shared: payload.unwrap_or_default() }
+    }
+
+    /// With no key, only its series tells a retry from a later repeat.
+    pub(crate) fn by_series(record_id: RecordId, series: Owner) -> Self {
+        let mut shared = Digest::default();
+        shared[..series.len()].copy_from_slice(&series);
+        Self { record_id, shared }
+    }
+
+    pub(crate) fn id(&self) -> String {
+        let fields = [b"downstream", &self.record_id.as_bytes()[..], &self.shared];
+        hex::encode(&digest::of_fields(fields)[..16])
+    }
+
+    pub(crate) fn of_step(&self, name: &str) -> String {
+        let fields = [b"step", &self.record_id.as_bytes()[..], &self.shared, name.as_bytes()];
+        hex::encode(&digest::of_fields(fields)[..16])
+    }
 }
 
 impl Attempt {
@@ -37,16 +66,19 @@ impl Attempt {
         run: Option<&Run>,
     ) -> Self {
         let submit = run.map(|run| &run.lease.submit);
-        let mut series = Digest::default();
-        match kind {
-            Kind::Key | Kind::Token => series = payload.unwrap_or_default(),
-            Kind::Content | Kind::Lock => series[..16]
-                .copy_from_slice(&submit.map_or_else(rand::random, |submit| submit.series)),
-        }
+        let downstream = match kind {
+            Kind::Key | Kind::Token => {
+                Downstream::by_payload(record_id, submit.map_or(payload, |submit| submit.payload))
+            }
+            Kind::Lock if payload.is_some() => Downstream::by_payload(record_id, payload),
+            Kind::Content | Kind::Lock => Downstream::by_series(
+                record_id,
+                submit.map_or_else(rand::random, |submit| submit.series),
+            ),
+        };
         Self {
-            record_id,
+            downstream,
             key: key.map(str::to_owned),
-            series,
             earlier_run_in_doubt: submit.is_some_and(|submit| submit.doubtful),
             is_submit: kind != Kind::Lock,
             lease: run.map(|run| Arc::clone(&run.lease)),
@@ -64,6 +96,10 @@ impl Attempt {
         self.leases().any(|lease| lease.id == id)
     }
 
+    pub(crate) fn submit_lease(&self) -> Option<&Arc<Lease>> {
+        self.lease.as_ref()?.of_submit()
+    }
+
     fn leases(&self) -> impl Iterator<Item = &Lease> {
         self.lease.iter().flat_map(|lease| lease.with_outer())
     }
@@ -71,7 +107,7 @@ impl Attempt {
     /// The record that this run holds. Keep it with the effect, so that an operator who is asked
     /// about a record in doubt can look the effect up.
     pub fn record_id(&self) -> RecordId {
-        self.record_id
+        self.downstream.record_id
     }
 
     /// The client's key, without quotes. `None` for a request known by its content or a token.
@@ -82,14 +118,29 @@ impl Attempt {
     /// An idempotency key for the APIs that the handler calls: 32 hexadecimal digits.
     ///
     /// It is the same on a retry. It is new for another user, route or payload, and for a later
-    /// repeat of a request known only by its content.
+    /// repeat of a request known only by its content. Under a [`LockLayer`](crate::LockLayer) alone
+    /// it follows the `Idempotency-Key` header, and with no such key it is new every time.
+    ///
+    /// In the transactional mode, taking it fixes the payload: after a rollback the key runs again
+    /// only for the same request, since another would get another id.
     pub fn downstream_id(&self) -> String {
-        let fields = [b"downstream", &self.record_id.as_bytes()[..], &self.series];
-        hex::encode(&digest::of_fields(fields)[..16])
+        if let Some(lease) = self.submit_lease().filter(|lease| lease.submit.transactional) {
+            lease.hold.lock().payload_is_fixed = true;
+        }
+        self.downstream.id()
     }
 
-    /// Whether an earlier run may have taken effect, which only
-    /// [`OnDoubt::Rerun`](crate::OnDoubt::Rerun) allows.
+    /// Says that an effect is about to begin. From here on no status frees the key, not even a
+    /// relayed 503, 429 or 404: only a stated [`Outcome::Failed`](crate::Outcome::Failed) does. Any
+    /// other failure leaves the submit in doubt. It costs no write.
+    pub fn effect_begins(&self) {
+        for lease in self.leases() {
+            lease.hold.lock().effect_began = true;
+        }
+    }
+
+    /// Whether an earlier run may have taken effect: after
+    /// [`OnDoubt::Rerun`](crate::OnDoubt::Rerun), or when a submit with steps is resumed.
     pub fn earlier_run_in_doubt(&self) -> bool {
         self.earlier_run_in_doubt
     }
@@ -112,7 +163,7 @@ impl Attempt {
 impl fmt::Debug for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Attempt")
-            .field("record_id", &self.record_id)
+            .field("record_id", &self.record_id())
             .field("earlier_run_in_doubt", &self.earlier_run_in_doubt)
             .finish_non_exhaustive()
     }

@@ -1,12 +1,15 @@
 //! How a submit gets a run or a verdict: ask the machine, call the store, and repeat.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::lease::{Lease, valid_until};
-use super::machine::{self, Claimed, Found, Hold, Next, Prior, Verdict};
+use super::machine::{self, Claimed, Found, Hold, Next, Prior, Reconciled, Verdict, Wish};
+use super::notes::Description;
+use super::reconcile::Reconciler;
 use super::run::Run;
 use super::shared::Engine;
 use super::tasks::Caller;
@@ -28,23 +31,34 @@ pub(crate) struct Subject {
     pub(crate) outer: Option<Arc<Lease>>,
 }
 
+/// What it takes to settle a submit that ends in doubt. A lock needs neither.
+#[derive(Default)]
+pub(crate) struct Recoverable<'a> {
+    pub(crate) description: Description<'a>,
+    pub(crate) reconciler: Option<&'a Reconciler>,
+}
+
 impl Engine {
     /// Claims the record, waiting as long as the terms allow for a run that holds it.
     pub(crate) async fn claim(
         self: &Arc<Self>,
         subject: &Subject,
+        recoverable: &Recoverable<'_>,
         caller: &Caller,
         before_waiting: BeforeWaiting<'_>,
     ) -> Result<Run, Verdict> {
         if self.terms.wait.is_zero() {
-            return self.claim_now(subject, caller, false).await;
+            return self.claim_now(subject, recoverable, caller, before_waiting, false).await;
         }
         // Boxed, so that a request which cannot wait has a smaller future.
         Box::pin(async {
             let mut place = self.shared.queues.join((subject.id, subject.payload), &self.terms);
             let _turn = place.turn(before_waiting).await?;
             loop {
-                match self.claim_now(subject, caller, place.has_waited).await {
+                match self
+                    .claim_now(subject, recoverable, caller, before_waiting, place.has_waited)
+                    .await
+                {
                     Err(Verdict::Running)
                         if Instant::now() < place.deadline && !caller.has_left() =>
                     {
@@ -62,12 +76,15 @@ impl Engine {
     async fn claim_now(
         self: &Arc<Self>,
         subject: &Subject,
+        recoverable: &Recoverable<'_>,
         caller: &Caller,
+        before_waiting: BeforeWaiting<'_>,
         mut seen_taken: bool,
     ) -> Result<Run, Verdict> {
         let reads_first = seen_taken || self.terms.kind == Kind::Token;
         let mut next = if reads_first { Next::Read } else { Next::Claim(None) };
-        let mut found = None;
+        let mut found: Option<Found> = None;
+        let wish = self.wish(subject.payload, false);
         for _ in 0..MAX_CALLS {
             let failed = move |error| {
                 if seen_taken { Verdict::Withheld(error) } else { Verdict::Unavailable(error) }
@@ -89,27 +106,72 @@ impl Engine {
                 }
                 Next::Claim(prior) => {
                     caller.set_claiming(true);
-                    let sent = self.send_claim(subject, prior.as_deref()).await;
+                    let sent =
+                        self.send_claim(subject, wish, &recoverable.description, prior.as_deref());
+                    let sent = sent.await;
                     caller.set_claiming(matches!(sent, Ok(Ok(_))));
-                    match sent.map_err(failed)? {
-                        Ok(run) => return Ok(run),
-                        Err(value) => value.map(Found::by_write),
+                    let is_lookup = prior.is_some_and(|prior| prior.is_for_lookup());
+                    match (sent.map_err(failed)?, recoverable.reconciler, found) {
+                        (Err(value), ..) => value.map(Found::by_write),
+                        (Ok(run), ..) if !is_lookup => return Ok(run),
+                        (Ok(run), Some(reconciler), Some(doubt)) => {
+                            before_waiting();
+                            let (result, verdict) =
+                                Box::pin(run.reconcile(reconciler, doubt)).await;
+                            caller.set_claiming(false);
+                            if caller.has_left()
+                                || !matches!(result, Reconciled::Done | Reconciled::Freed)
+                            {
+                                return Err(verdict);
+                            }
+                            self.read(subject.id).await.map_err(failed)?
+                        }
+                        (Ok(_), ..) => return Err(Verdict::InDoubt(None)),
                     }
                 }
             };
-            next = machine::meet(&self.terms, subject.payload, found.as_ref());
+            next = machine::meet(&self.terms, wish, found.as_ref());
         }
         Err(Verdict::Running)
+    }
+
+    /// Reconciles a doubt that a scan has found. `None` if it is not due, or not this layer's.
+    pub(crate) async fn claim_for_sweep(
+        self: &Arc<Self>,
+        id: RecordId,
+        found: Found,
+        reconciler: &Reconciler,
+        caller: &Caller,
+    ) -> Result<Option<Reconciled>, StoreError> {
+        let (subject, wish) = (Subject { id, payload: None, outer: None }, self.wish(None, true));
+        let Next::Claim(Some(prior)) = machine::meet(&self.terms, wish, Some(&found)) else {
+            return Ok(None);
+        };
+        if !prior.is_for_lookup() {
+            return Ok(None);
+        }
+        caller.set_claiming(true);
+        Ok(match self.send_claim(&subject, wish, &Description::default(), Some(&prior)).await? {
+            Ok(run) => Some(run.reconcile(reconciler, found).await.0),
+            Err(_) => None,
+        })
+    }
+
+    fn wish(&self, payload: Option<Digest>, is_sweep: bool) -> Wish {
+        Wish { payload, is_sweep, covers_other_routes: self.covers_other_routes.load(Relaxed) }
     }
 
     /// If the claim loses, gives what the record holds instead.
     async fn send_claim(
         self: &Arc<Self>,
         subject: &Subject,
+        wish: Wish,
+        description: &Description<'_>,
         prior: Option<&Prior>,
     ) -> Result<Result<Run, Option<Bytes>>, StoreError> {
         let owner = rand::random::<u128>().to_le_bytes();
-        let (hold, swap) = Hold::claim(&self.terms, subject.id, subject.payload, owner, prior);
+        let (mut hold, swap) =
+            Hold::claim(&self.terms, subject.id, wish, *description, owner, prior);
         let sent = Instant::now();
         let claimed = self.write(swap).await.map(|written| {
             hold.after_claim(written, || Instant::now() >= valid_until(sent, hold.lease))

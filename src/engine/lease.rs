@@ -12,10 +12,12 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::machine::{Hold, Renewed};
+use super::machine::{Hold, Renewed, Swap};
 use super::record::Submit;
 use super::shared::Engine;
+use super::terms::Kind;
 use super::watchdog::Watched;
+use crate::store::StoreError;
 use crate::{RecordId, telemetry};
 
 #[derive(Clone, Copy)]
@@ -32,15 +34,15 @@ pub(super) enum Signal {
 }
 
 pub(crate) struct Lease {
-    pub(super) engine: Arc<Engine>,
-    pub(super) id: RecordId,
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) id: RecordId,
     /// As it was claimed.
     pub(super) submit: Submit,
     pub(super) length: Duration,
     pub(super) started: Instant,
     /// The lease of a layer around this one.
     outer: Option<Arc<Lease>>,
-    pub(super) hold: Mutex<Hold>,
+    pub(crate) hold: Mutex<Hold>,
     /// When the last write that landed was sent.
     renewed: Mutex<Instant>,
     signals: AtomicU8,
@@ -78,6 +80,12 @@ impl Lease {
         iter::successors(Some(self), |lease| lease.outer.as_deref())
     }
 
+    /// The lease of the submit that this one is, or is inside of.
+    pub(super) fn of_submit(self: &Arc<Self>) -> Option<&Arc<Self>> {
+        iter::successors(Some(self), |lease| lease.outer.as_ref())
+            .find(|lease| lease.engine.terms.kind != Kind::Lock)
+    }
+
     pub(super) fn has(&self, signal: Signal) -> bool {
         self.signals.load(Ordering::Acquire) & signal as u8 != 0
     }
@@ -87,6 +95,10 @@ impl Lease {
         let before = self.signals.fetch_or(signal as u8, Ordering::AcqRel);
         self.signalled.notify_waiters();
         before & signal as u8 == 0
+    }
+
+    pub(super) fn lower(&self, signal: Signal) {
+        self.signals.fetch_and(!(signal as u8), Ordering::AcqRel);
     }
 
     async fn wait_for(&self, signal: Signal) {
@@ -111,12 +123,18 @@ impl Lease {
         if self.raise(Signal::Lost) {
             tracing::warn!(record_id = %self.id, "the lease was lost before the run ended");
             telemetry::count(telemetry::LEASES_LOST);
+            // A handler that went on could take effect after the grace.
+            if self.engine.terms.recovers() {
+                self.raise(Signal::Stop);
+            }
         }
     }
 
-    /// When the lease lapses, unless it cannot.
+    /// When the lease lapses, unless it cannot for now.
     fn lapse(&self) -> Option<Instant> {
-        let can_lapse = !self.submit.transactional && !self.has(Signal::Ended);
+        let can_lapse = !self.submit.transactional
+            && !self.has(Signal::Ended)
+            && !self.has(Signal::InTransaction);
         can_lapse.then(|| valid_until(*self.renewed.lock(), self.length))
     }
 
@@ -128,26 +146,47 @@ impl Lease {
         self.has(Signal::Lost)
     }
 
+    /// Whether this lease, or one around it, is lost and its run may not go on.
+    pub(super) fn must_stop(&self) -> bool {
+        self.with_outer().any(|lease| lease.engine.terms.recovers() && lease.is_lost())
+    }
+
+    /// Sends a pending value, which starts the lease again if it lands.
+    pub(super) async fn send(&self, swap: Swap) -> Result<Renewed, StoreError> {
+        let sent = Instant::now();
+        let written = self.engine.write(swap.clone()).await?;
+        let renewed = self.hold.lock().after_renewal(swap, written);
+        if matches!(renewed, Renewed::Landed) {
+            self.renewed_at(sent);
+        }
+        Ok(renewed)
+    }
+
+    pub(super) fn renewed_at(&self, sent: Instant) {
+        let mut renewed = self.renewed.lock();
+        *renewed = sent.max(*renewed);
+    }
+
     async fn notice_lapse(&self) {
-        while let Some(lapse) = self.lapse().filter(|_| !self.is_lost()) {
-            sleep_until(lapse).await;
+        while !self.submit.transactional && !self.is_lost() {
+            sleep_until(self.lapse().unwrap_or_else(|| Instant::now() + self.length / 12)).await;
         }
     }
 
     /// Goes on past a lapse: the record is this owner's until someone displaces it.
     async fn renew(&self) {
-        while !self.has(Signal::InTransaction) {
-            let swap = self.hold.lock().renew(&self.engine.terms);
-            let (value, sent) = (swap.write.value.clone(), Instant::now());
-            let written = self.engine.write(swap).await;
-            match written.map(|written| self.hold.lock().after_renewal(value, written)) {
-                Ok(Renewed::Landed) => {
-                    *self.renewed.lock() = sent;
-                    sleep_until(sent + self.length / 3).await;
-                }
+        loop {
+            if self.has(Signal::InTransaction) {
+                sleep(self.length / 12).await;
+                continue;
+            }
+            let (swap, sent) = (self.hold.lock().renew(&self.engine.terms), Instant::now());
+            match self.send(swap).await {
+                Ok(Renewed::Landed) => sleep_until(sent + self.length / 3).await,
                 Ok(Renewed::Again) => sleep(self.length / 100).await,
                 Ok(_) if self.has(Signal::Ended) || self.has(Signal::InTransaction) => return,
                 Ok(Renewed::Displaced) => return self.lose(),
+                Err(_) if self.has(Signal::InTransaction) => {}
                 Err(error) => {
                     tracing::warn!(record_id = %self.id, error = &error as &dyn Error, "a renewal failed");
                     sleep(self.length / 12).await;

@@ -6,6 +6,8 @@ mod terms;
 
 mod record;
 
+mod notes;
+
 mod machine;
 
 mod tasks;
@@ -22,19 +24,35 @@ mod transaction;
 mod run;
 
 mod attempt;
-mod claim;
 mod commit;
 mod operator;
+mod reconcile;
+mod steps;
+
+mod claim;
+mod doubts;
 
 pub use self::attempt::Attempt;
-pub(crate) use self::claim::Subject;
+pub(crate) use self::attempt::Downstream;
+pub(crate) use self::claim::{Recoverable, Subject};
+pub(crate) use self::commit::Uncommitted;
+pub(crate) use self::lease::Lease;
 pub use self::machine::RecordState;
-pub(crate) use self::machine::{Answer, Ending, Verdict};
+pub(crate) use self::machine::{
+    Answer, Ending, Found, Obstacle, Plan, Reconciled, Recovery, StepRefusal, Verdict,
+};
+pub(crate) use self::notes::{Description, Notes, StepRecord, StepState};
 pub use self::operator::ResolveError;
+pub(crate) use self::reconcile::Reconciler;
+pub(crate) use self::record::{Record, State};
 pub(crate) use self::run::{Interrupted, Run};
 pub(crate) use self::shared::{Engine, Shared};
+pub(crate) use self::steps::Unwritten;
 pub(crate) use self::tasks::{Caller, Detachable};
 pub use self::terms::{ConfigError, OnDoubt};
 pub(crate) use self::terms::{FOREVER, Kind, Limits, Terms, check_lifetime, check_wait};
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-pub(crate) use self::transaction::{NoConnection, RunTransaction};
+pub(crate) use self::{
+    steps::StepTransaction,
+    transaction::{NoConnection, RunTransaction},
+};

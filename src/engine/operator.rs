@@ -7,8 +7,8 @@ use bytes::Bytes;
 use super::machine::{self, Answer, Found, RecordState};
 use super::record::Record;
 use super::shared::Engine;
-use crate::RecordId;
 use crate::store::{StoreError, Written};
+use crate::{RecordId, telemetry};
 
 /// A record could not be resolved.
 #[derive(Debug, thiserror::Error)]
@@ -17,7 +17,8 @@ pub enum ResolveError {
     /// Only a record in doubt can be resolved. This is its state.
     #[error("the record is not in doubt, but {0:?}")]
     NotInDoubt(RecordState),
-    /// The record changed while it was being resolved. Inspect it again.
+    /// The record changed while it was being resolved, or has had another run since its doubt was
+    /// read. Look at it again.
     #[error("the record changed meanwhile")]
     Changed,
     /// The answer is larger than the limit for stored ones.
@@ -26,6 +27,13 @@ pub enum ResolveError {
     /// The store failed. The record may have been resolved all the same.
     #[error("the store failed")]
     Store(#[from] StoreError),
+    /// The run's effect can still land. Look it up again once the grace has passed.
+    #[error("the effect can still land for {time_left:?}: look it up again after that")]
+    #[non_exhaustive]
+    WithinGrace {
+        /// What is left of the grace.
+        time_left: Duration,
+    },
 }
 
 pub(crate) struct Inspected {
@@ -59,25 +67,39 @@ impl Engine {
         Ok(Inspected { state, time_left, answer, found })
     }
 
-    async fn state_of(&self, id: RecordId, found: &mut Found) -> Result<RecordState, StoreError> {
+    pub(super) async fn state_of(
+        &self,
+        id: RecordId,
+        found: &mut Found,
+    ) -> Result<RecordState, StoreError> {
         if machine::state_of(found).is_none() {
             found.in_transaction = Some(self.probe(id).await?);
         }
         Ok(machine::state_of(found).unwrap_or(RecordState::InDoubt))
     }
 
-    /// Settles a record in doubt as done with `answer`, or as free if there is none.
+    /// Settles a record in doubt as done with `answer`, or as having had no effect. `seen` is the
+    /// value that the finding is about, where that is known.
     pub(crate) async fn resolve(
         &self,
         id: RecordId,
+        seen: Option<&[u8]>,
         answer: Option<Answer>,
         readable: fn(&Bytes) -> bool,
     ) -> Result<(), ResolveError> {
         let Inspected { state, found, .. } = self.inspect(id, readable).await?;
         let found = found.filter(|_| state == RecordState::InDoubt);
         let found = found.ok_or(ResolveError::NotInDoubt(state))?;
-        let answer = answer.as_ref().map(|answer| &answer.bytes[..]);
-        let swap = machine::resolve(&self.terms, id, &found, rand::random(), answer);
+        if let Some(seen) = seen {
+            if !machine::is_same_run(seen, &found.value) {
+                return Err(ResolveError::Changed);
+            }
+            let time_left = machine::grace_left(&self.terms, &found);
+            if answer.is_none() && !time_left.is_zero() {
+                return Err(ResolveError::WithinGrace { time_left });
+            }
+        }
+        let swap = machine::resolve(&self.terms, id, &found, rand::random(), answer.as_ref());
         let sent = swap.write.value.clone();
         match self.write(swap).await? {
             Written::Applied => {}
@@ -85,6 +107,7 @@ impl Engine {
             _ => return Err(ResolveError::Changed),
         }
         tracing::info!(record_id = %id, took_effect = answer.is_some(), "the record was resolved");
+        telemetry::resolved("operator", if answer.is_some() { "done" } else { "no-effect" });
         Ok(())
     }
 

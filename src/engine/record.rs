@@ -1,4 +1,5 @@
-//! The stored value: a format version, a [`Record`] in postcard's encoding, and then the answer.
+//! The stored value: a format version, a [`Record`] in postcard's encoding, and then the
+//! answer of a done record, the notes of an unfinished one, or the fixed payload of a free one.
 //!
 //! The order of fields and variants is the format. See `docs/architecture.md`.
 
@@ -108,7 +109,17 @@ impl Record {
         [self.head().as_ref(), answer].concat().into()
     }
 
-    /// The record and its answer, or `None` for a value that this release cannot read.
+    /// Gives the value, and the part of it that `append` wrote.
+    pub(crate) fn encode_with(&self, append: impl FnOnce(&mut Vec<u8>)) -> (Bytes, Bytes) {
+        let head = self.head();
+        let mut value = Vec::with_capacity(256);
+        value.extend_from_slice(head.as_ref());
+        append(&mut value);
+        let value = Bytes::from(value);
+        (value.clone(), value.slice(head.length..))
+    }
+
+    /// The record and what follows it, or `None` for a value that this release cannot read.
     pub(crate) fn decode(value: &[u8]) -> Option<(Self, &[u8])> {
         postcard::take_from_bytes(value.strip_prefix(&[FORMAT_VERSION])?).ok()
     }

@@ -14,7 +14,6 @@ use pin_project_lite::pin_project;
 use super::lease::{Lease, Signal};
 use super::machine::{Ending, Settled, Settlement};
 use super::shared::Engine;
-use super::terms::Kind;
 use super::transaction::RunTransaction;
 use super::watchdog::{self, Watch};
 use crate::RecordId;
@@ -26,6 +25,7 @@ pub(crate) struct Run {
     /// For a lock, the transaction that must end before it does.
     pub(super) outlasts: Option<InnerLocks>,
     watch: Option<Watch>,
+    is_settled: bool,
 }
 
 /// Locks to release once a transaction has ended; `None` from then on.
@@ -34,6 +34,7 @@ pub(crate) type InnerLocks = Arc<Mutex<Option<Vec<(Run, Ending)>>>>;
 /// Why a handler gave no result.
 pub(crate) enum Interrupted {
     Panic(Box<dyn Any + Send>),
+    /// It passed `max_run`, or lost a lease that it may not outlive.
     Stopped,
 }
 
@@ -46,6 +47,7 @@ impl Run {
             transaction: lease.submit.transactional.then(transaction),
             outlasts: None,
             watch: watchdog::watch(Arc::clone(&lease) as _, due),
+            is_settled: false,
             lease,
         }
     }
@@ -54,58 +56,90 @@ impl Run {
         self.lease.id
     }
 
-    /// The record that an unknown ending leaves in doubt. For a lock inside a submit that is the
-    /// submit's, and there is none if a transaction rolls back.
-    pub(crate) fn record_in_doubt(&self) -> Option<RecordId> {
-        let submit = self.lease.with_outer().find(|lease| lease.engine.terms.kind != Kind::Lock);
-        let lease = submit.unwrap_or(&self.lease);
-        (!lease.submit.transactional).then_some(lease.id)
+    /// The record that an unknown ending leaves in doubt, and whether that can settle itself. For a
+    /// lock inside a submit it is the submit's, and there is none if nothing can have happened.
+    pub(crate) fn record_in_doubt(&self) -> Option<(RecordId, bool)> {
+        let lease = self.lease.of_submit().unwrap_or(&self.lease);
+        let hold = lease.hold.lock();
+        let is_safe = hold.is_accounted_for() && !hold.submit.doubtful;
+        (!is_safe).then(|| (lease.id, lease.engine.terms.reconciler.is_some()))
     }
 
     pub(crate) fn engine(&self) -> &Arc<Engine> {
         &self.lease.engine
     }
 
-    pub(crate) fn is_transactional(&self) -> bool {
-        self.transaction.is_some()
+    pub(crate) fn has_effect_begun(&self) -> bool {
+        self.lease.hold.lock().effect_began
     }
 
-    /// Runs `work` until it ends, panics or passes `max_run`.
+    /// The handler has said that it may have had an effect, whatever a rollback undoes.
+    pub(crate) fn note_effect(&self) {
+        self.lease.hold.lock().effect_began = true;
+    }
+
+    /// Stops the renewals, and lets no further step begin. Returns whether one has.
+    pub(crate) fn close(&self) -> bool {
+        self.lease.raise(Signal::Ended);
+        let terms = &self.lease.engine.terms;
+        terms.resumable && self.lease.hold.lock().has_begun_steps(terms)
+    }
+
+    pub(crate) fn must_stop(&self) -> bool {
+        self.lease.must_stop()
+    }
+
+    /// Runs `work` until it ends, panics or is stopped.
     pub(crate) fn supervise<F: Future>(&self, work: F) -> Supervised<'_, F> {
         Supervised { work, lease: &self.lease, stop: None }
     }
 
     /// Writes how the run ended, and goes on in the background if the store fails. A lock inside a
-    /// transaction leaves that to the transaction's end.
-    pub(crate) async fn settle(mut self, ending: Ending) {
+    /// transaction leaves that to the transaction's end. Returns whether it is known to be stored.
+    pub(crate) async fn settle(mut self, ending: Ending) -> bool {
         if let Some(locks) = self.outlasts.take()
             && let Some(locks) = &mut *locks.lock()
         {
-            return locks.push((self, ending));
+            locks.push((self, ending));
+            return false;
+        }
+        if self.lease.engine.terms.recovers() && !matches!(ending, Ending::Done(_)) {
+            Box::pin(self.serve_grace()).await;
         }
         let mut settlement = self.end(&ending);
         drop(ending);
         match self.lease.settle(&mut settlement).await {
+            Ok(Settled::AsAsked | Settled::DoneEarlier) => return true,
+            Ok(Settled::Marked) => {}
             Ok(Settled::Displaced) => self.lease.lose(),
-            Ok(_) => {}
             Err(error) => {
                 tracing::warn!(record_id = %self.lease.id, error = &error as &dyn Error, "settling failed; retrying");
                 self.lease.settle_in_background(settlement);
             }
         }
+        false
+    }
+
+    /// If the read fails, less of the grace counts, which is the safe side.
+    async fn serve_grace(&self) {
+        self.close();
+        let is_serving = self.lease.hold.lock().is_serving_grace();
+        if is_serving && let Ok(Some(found)) = self.lease.engine.read(self.lease.id).await {
+            self.lease.hold.lock().serve_grace(&found);
+        }
     }
 
     /// Stops the renewals, and gives the last write.
     pub(super) fn end(&mut self, ending: &Ending) -> Settlement {
-        self.lease.raise(Signal::Ended);
-        self.watch = None;
+        self.close();
+        (self.watch, self.is_settled) = (None, true);
         self.lease.settlement(ending)
     }
 }
 
 impl Drop for Run {
     fn drop(&mut self) {
-        if !self.lease.has(Signal::Ended) {
+        if !self.is_settled {
             let settlement = self.end(&Ending::Unknown);
             self.lease.settle_in_background(settlement);
         }
@@ -128,6 +162,9 @@ impl<F: Future> Future for Supervised<'_, F> {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
+        if this.lease.must_stop() {
+            return Poll::Ready(Err(Interrupted::Stopped));
+        }
         let poll =
             catch_unwind(AssertUnwindSafe(|| this.work.poll(cx))).map_err(Interrupted::Panic)?;
         if poll.is_ready() {

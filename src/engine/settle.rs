@@ -31,7 +31,11 @@ impl Lease {
     }
 
     fn report_doubt(&self) {
-        tracing::error!(record_id = %self.id, "the run ended in doubt: it may have taken effect");
+        if self.engine.terms.reconciler.is_some() {
+            tracing::warn!(record_id = %self.id, "the run ended in doubt, which is for the reconciler");
+        } else {
+            tracing::error!(record_id = %self.id, "the run ended in doubt: it may have taken effect");
+        }
         telemetry::count(telemetry::RUNS_IN_DOUBT);
     }
 
@@ -39,7 +43,7 @@ impl Lease {
     pub(super) async fn settle(&self, settlement: &mut Settlement) -> Result<Settled, StoreError> {
         for _ in 0..MAX_TRIES {
             let settled = match self.engine.write(settlement.swap.clone()).await {
-                Ok(written) => settlement.after(&mut self.hold.lock(), written),
+                Ok(written) => settlement.after(&self.engine.terms, &mut self.hold.lock(), written),
                 Err(error) if error.kind() == StoreErrorKind::Full && self.shorten(settlement) => {
                     None
                 }

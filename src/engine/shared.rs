@@ -2,8 +2,10 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::task::{Poll, ready};
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use tokio::sync::Semaphore;
 
@@ -14,7 +16,7 @@ use super::waiting::Queues;
 use crate::RecordId;
 use crate::deadline::Deadline;
 use crate::store::transaction::Transactor;
-use crate::store::{Entry, Store, StoreError, StoreErrorKind, Written};
+use crate::store::{Page, Scan, Store, StoreError, StoreErrorKind, Written};
 use crate::telemetry::{self, StoreTimer};
 
 const WITHDRAWALS_AT_ONCE: usize = 16;
@@ -39,17 +41,26 @@ impl Shared {
             withdrawals: Semaphore::new(WITHDRAWALS_AT_ONCE),
         })
     }
+
+    /// Whether the store's transactions have connections of type `C`.
+    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+    pub(crate) fn is_on<C: 'static>(&self) -> bool {
+        let wanted = std::any::TypeId::of::<C>();
+        self.transactor.as_ref().is_some_and(|transactor| transactor.connection_type() == wanted)
+    }
 }
 
 /// Claims records of one kind, on one set of terms.
 pub(crate) struct Engine {
     pub(crate) shared: Arc<Shared>,
     pub(crate) terms: Terms,
+    /// A handler has succeeded without taking its transaction or its steps.
+    pub(super) covers_other_routes: AtomicBool,
 }
 
 impl Engine {
     pub(crate) fn new(shared: Arc<Shared>, terms: Terms) -> Arc<Self> {
-        Arc::new(Self { shared, terms })
+        Arc::new(Self { shared, terms, covers_other_routes: false.into() })
     }
 
     pub(super) fn write(&self, swap: Swap) -> impl Future<Output = Result<Written, StoreError>> {
@@ -60,9 +71,11 @@ impl Engine {
     }
 
     pub(super) async fn read(&self, id: RecordId) -> Result<Option<Found>, StoreError> {
-        let found =
-            |Entry { value, ttl }| Found { value, time_left: Some(ttl), in_transaction: None };
-        Ok(self.call("read", self.shared.store.read(id)).await?.map(found))
+        Ok(self.call("read", self.shared.store.read(id)).await?.map(Found::by_read))
+    }
+
+    pub(super) async fn scan(&self, cursor: Option<Bytes>) -> Result<Page, StoreError> {
+        self.call("scan", self.shared.store.scan(Scan::new(cursor))).await
     }
 
     /// Whether a transaction holds the record's row.

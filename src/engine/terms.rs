@@ -35,7 +35,8 @@ impl Kind {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum OnDoubt {
-    /// The `in-doubt` refusal, until an operator resolves the record or it expires.
+    /// The `in-doubt` refusal, until a reconciler or an operator settles the record, or it
+    /// expires.
     #[default]
     Refuse,
     /// One retry at a time takes the record over and runs. **The effect can happen twice**, unless
@@ -43,7 +44,7 @@ pub enum OnDoubt {
     Rerun,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Terms {
     pub(crate) kind: Kind,
     /// How long a settled record is kept. For a lock, the cooldown.
@@ -52,6 +53,41 @@ pub(crate) struct Terms {
     pub(crate) on_doubt: OnDoubt,
     pub(crate) transactional: bool,
     pub(crate) limits: Limits,
+    pub(crate) namespace: String,
+    /// How long an unsettled record is kept.
+    pub(crate) doubt_retention: Duration,
+    pub(crate) grace: Duration,
+    /// Its name.
+    pub(crate) reconciler: Option<String>,
+    pub(crate) resumable: bool,
+    pub(crate) max_steps: usize,
+    pub(crate) max_step_values: usize,
+}
+
+impl Terms {
+    /// With no transaction, reconciler or steps.
+    pub(crate) fn new(kind: Kind, retention: Duration, wait: Duration, limits: Limits) -> Self {
+        Self {
+            kind,
+            retention,
+            wait,
+            on_doubt: OnDoubt::Refuse,
+            transactional: false,
+            limits,
+            namespace: String::new(),
+            doubt_retention: retention,
+            grace: Duration::ZERO,
+            reconciler: None,
+            resumable: false,
+            max_steps: 0,
+            max_step_values: 0,
+        }
+    }
+
+    /// Whether a doubt can be run again with no operator, once its grace has passed.
+    pub(crate) fn recovers(&self) -> bool {
+        self.resumable || self.reconciler.is_some()
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

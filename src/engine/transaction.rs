@@ -7,10 +7,12 @@
     expect(dead_code)
 )]
 
-use std::any::TypeId;
 use std::mem;
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::time::timeout;
 
@@ -20,6 +22,8 @@ use crate::store::{StoreError, Written};
 
 /// Each try after the first follows a renewal that was already on its way.
 const MAX_TRIES: usize = 3;
+/// A wait this long for the connection is most likely a handler that waits for itself.
+const SUSPICIOUS_WAIT: Duration = Duration::from_secs(2);
 
 pub(crate) struct RunTransaction {
     lease: Arc<Lease>,
@@ -47,22 +51,47 @@ impl RunTransaction {
         Arc::new(Self { lease: Arc::clone(lease), stage: Mutex::new(Stage::NotBegun) })
     }
 
-    pub(crate) fn connection_type(&self) -> Option<TypeId> {
-        self.lease.engine.shared.transactor.as_ref().map(|transactor| transactor.connection_type())
+    /// Notes that the handler has taken the transaction, if its connection is of type `C`.
+    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+    pub(crate) fn take_as<C: 'static>(&self) -> bool {
+        let fits = self.lease.engine.shared.is_on::<C>();
+        self.lease.hold.lock().is_covered |= fits;
+        fits
     }
 
-    /// The handler's connection, of type `C`. The first call begins the transaction.
-    pub(crate) async fn connection<C: 'static>(
-        &self,
-    ) -> Result<MappedMutexGuard<'_, C>, NoConnection> {
-        let mut stage = self.stage.lock().await;
-        if self.lease.has(Signal::Ended) {
+    /// Begins the transaction now.
+    pub(super) async fn open(&self) -> Result<(), NoConnection> {
+        self.opened().await.map(drop)
+    }
+
+    async fn opened(&self) -> Result<MutexGuard<'_, Stage>, NoConnection> {
+        let mut lock = pin!(self.stage.lock());
+        let mut stage = match timeout(SUSPICIOUS_WAIT, &mut lock).await {
+            Ok(stage) => stage,
+            Err(_) => {
+                tracing::warn!(
+                    record_id = %self.lease.id,
+                    "`Tx::lock` is waiting for another holder of the connection. If that is its own \
+                     caller, it waits until `max_run`: drop the guard first, or run queries on `&tx`"
+                );
+                lock.await
+            }
+        };
+        if self.lease.has(Signal::Ended) || matches!(*stage, Stage::Ended) {
             return Err(NoConnection::Ended);
         }
         if matches!(*stage, Stage::NotBegun | Stage::Denied) {
             *stage = Stage::Denied;
             *stage = Stage::Open(self.begin().await?);
         }
+        Ok(stage)
+    }
+
+    /// The handler's connection, of type `C`. The first call begins the transaction.
+    pub(crate) async fn connection<C: 'static>(
+        &self,
+    ) -> Result<MappedMutexGuard<'_, C>, NoConnection> {
+        let stage = self.opened().await?;
         MutexGuard::try_map(stage, |stage| match stage {
             Stage::Open(transaction) => transaction.connection()?.downcast_mut(),
             _ => None,
@@ -88,6 +117,14 @@ impl RunTransaction {
         }
         lease.lose();
         Err(NoConnection::Displaced)
+    }
+
+    /// Rolls back, if it is still open, without waiting.
+    pub(super) fn abandon(self: &Arc<Self>) {
+        match self.stage.try_lock() {
+            Ok(mut stage) => *stage = Stage::Ended,
+            Err(_) => self.lease.engine.shared.tasks.spawn(Arc::clone(self).end().map(drop)),
+        }
     }
 
     /// Takes the transaction from the handler. If a task of the handler's still holds the

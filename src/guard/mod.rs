@@ -9,6 +9,7 @@ mod refusal;
 mod run;
 mod settings;
 
+pub(crate) use delivery::unfinished;
 pub use future::ResponseFuture;
 pub(crate) use handler::Handler;
 pub(crate) use refusal::Refuser;

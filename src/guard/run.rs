@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker};
 use http::{Request, Response, request, response};
 use tower_service::Service;
 
-use super::delivery::{commit, stream};
+use super::delivery::{abandon, commit, end_without_success, stream};
 use super::{Handler, Refuser, SendBody, Settings};
 use crate::engine::{Ending, Interrupted, Kind, Run};
 use crate::response::Judge;
@@ -38,7 +38,7 @@ where
     let refuser = settings.refuser(&head);
     let request = Request::from_parts(head, body);
     Box::pin(async move {
-        if handler.has_waited()
+        if (handler.has_waited() || run.must_stop())
             && let Err(failure) = flatten(run.supervise(handler.ready()).await)
         {
             return Box::pin(fail(run, refuser, failure, Ending::Failed)).await;
@@ -53,7 +53,7 @@ where
         };
 
         let mut capture = Capture::new(&head, body, judge(settings, &run, &head), keep);
-        if run.is_transactional() {
+        if run.engine().terms.transactional || run.engine().terms.resumable {
             let committed = Box::pin(commit(run, head, capture)).await;
             return Ok(
                 refuser.review(committed.unwrap_or_else(|rejection| refuser.refuse(rejection)))
@@ -68,7 +68,8 @@ where
             return Ok(refuser.review(Box::pin(stream(run, head, capture, end)).await));
         };
         let (conclusion, data) = capture.conclude(&end);
-        run.settle(conclusion.into_ending()).await;
+        let ending = conclusion.into_ending(&run);
+        run.settle(ending).await;
         Ok(refuser.review(Response::from_parts(head, Body::buffered(data, end.into_trailers()))))
     })
 }
@@ -79,23 +80,33 @@ async fn fail<B, E>(
     failure: Failure<E>,
     ending: Ending,
 ) -> Result<Response<Body<B>>, E> {
-    let in_doubt = run.record_in_doubt().filter(|_| matches!(ending, Ending::Unknown));
-    run.roll_back(ending).await;
-    let rejection = match failure {
-        Failure::Error(error) => return Err(error),
-        Failure::Interrupted(Interrupted::Panic(panic)) => resume_unwind(panic),
-        Failure::Interrupted(Interrupted::Stopped) => match in_doubt {
-            Some(id) => Rejection::in_doubt(id),
-            None => Rejection::unavailable(io::Error::other("`max_run` passed with no effect")),
-        },
+    let no_effect =
+        || Rejection::unavailable(io::Error::other("the run was stopped with no effect"));
+    if matches!((&failure, &ending), (Failure::Interrupted(Interrupted::Stopped), Ending::Unknown))
+    {
+        return Ok(refuser.refuse(abandon(run, no_effect).await));
+    }
+    let rejection = match (end_without_success(run, ending).await, failure) {
+        (Err(rejection), _) => {
+            tracing::warn!("the handler gave no response, and its submit is unfinished");
+            rejection
+        }
+        (Ok(()), Failure::Error(error)) => return Err(error),
+        (Ok(()), Failure::Interrupted(Interrupted::Panic(panic))) => resume_unwind(panic),
+        (Ok(()), Failure::Interrupted(Interrupted::Stopped)) => no_effect(),
     };
     Ok(refuser.refuse(rejection))
 }
 
 fn judge(settings: &Settings, run: &Run, head: &response::Parts) -> Judge {
-    let stated = head.extensions.get::<Outcome>().copied();
-    let stated = stated.or_else(|| settings.classify.as_ref()?(head));
-    Judge::new(head, stated, run.engine().terms.kind == Kind::Key, &settings.final_refusals)
+    let classify =
+        settings.classify.as_ref().filter(|_| head.extensions.get::<Outcome>().is_none());
+    Judge::new(
+        head,
+        classify.and_then(|classify| classify(head)),
+        run.engine().terms.kind == Kind::Key,
+        &settings.final_refusals,
+    )
 }
 
 fn flatten<T, E>(result: Result<Result<T, E>, Interrupted>) -> Result<T, Failure<E>> {

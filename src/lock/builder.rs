@@ -9,7 +9,7 @@ use super::layer::Inner;
 use crate::engine::{Engine, Kind, Shared, Terms, check_lifetime, check_wait};
 use crate::guard::{Settings, http_settings, limit_settings};
 use crate::request::User;
-use crate::{ConfigError, OnDoubt, RecordId};
+use crate::{ConfigError, RecordId};
 
 /// The settings of a [`LockLayer`].
 #[derive(Clone)]
@@ -84,14 +84,7 @@ impl LockBuilder {
         if self.name.is_empty() {
             return Err(ConfigError::new("name", "must not be empty"));
         }
-        let terms = Terms {
-            kind: Kind::Lock,
-            retention: self.cooldown,
-            wait: self.wait,
-            on_doubt: OnDoubt::Refuse,
-            transactional: false,
-            limits: self.settings.limits,
-        };
+        let terms = Terms::new(Kind::Lock, self.cooldown, self.wait, self.settings.limits);
         let engine = Engine::new(Arc::clone(&self.shared), terms);
         Ok(LockLayer(Arc::new(Inner { options: self, engine })))
     }

@@ -10,10 +10,11 @@ use tower_service::Service;
 
 use super::LockLayer;
 use super::layer::Inner;
-use crate::engine::{Caller, Kind, Run, Subject, Verdict};
+use crate::engine::{Caller, Kind, Recoverable, Run, Subject, Verdict};
 use crate::guard::{Handler, run_handler};
+use crate::request::{full_path, key};
 use crate::response::stored::Keep;
-use crate::{Attempt, Body, BoxError, Rejection, RejectionKind, ResponseFuture};
+use crate::{Attempt, Body, BoxError, Rejection, RejectionKind, ResponseFuture, digest};
 
 /// The service that [`LockLayer`] makes. Refusals are responses, so its error is that of `S`.
 #[derive(Clone, Debug)]
@@ -79,10 +80,20 @@ async fn lock(
 
     let outer_lease = outer.as_ref().and_then(|outer| outer.lease.clone());
     let subject = Subject { id, payload: None, outer: outer_lease };
-    let mut run = layer.engine.claim(&subject, caller, before_waiting).await.map_err(refusal)?;
+    let mut run = layer
+        .engine
+        .claim(&subject, &Recoverable::default(), caller, before_waiting)
+        .await
+        .map_err(refusal)?;
     let attempt = match outer {
         Some(outer) => outer.holding(&mut run),
-        None => Attempt::new(Kind::Lock, id, None, None, Some(&run)),
+        None => {
+            // The lock needs no key, so one that is malformed counts as none.
+            let key = key::from_header(&head.headers, &key::DEFAULT_HEADER).ok().flatten();
+            let route = [head.method.as_str(), full_path(head)];
+            let request = |key| digest::of_fields([route[0], route[1], key].map(str::as_bytes));
+            Attempt::new(Kind::Lock, id, key.as_deref().map(request), key.as_deref(), Some(&run))
+        }
     };
     head.extensions.insert(attempt);
     Ok(run)

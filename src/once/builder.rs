@@ -73,6 +73,7 @@ impl<S> OnceBuilder<S> {
     /// How long a key's or token's record is kept once settled. The default is 24 h.
     pub fn retention(mut self, retention: Duration) -> Self {
         self.options.retention = retention;
+        self.options.recovery.is_retention_set = true;
         self
     }
 

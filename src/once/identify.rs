@@ -21,6 +21,7 @@ pub(super) struct Submit<'a> {
     pub(super) key: Option<Cow<'a, str>>,
     /// Whether its response is stored and given to duplicates.
     pub(super) replays: bool,
+    pub(super) path: Cow<'a, str>,
 }
 
 impl Options {
@@ -33,6 +34,7 @@ impl Options {
             || self.key_from.is_some() || head.headers.contains_key(&self.key_header);
         let is_submit = match self.identity {
             Identity::Key | Identity::Token => true,
+            _ if self.recovery.resumable => true,
             Identity::KeyIfPresent | Identity::KeyOrContent => {
                 may_have_key() || self.content_counts(head)
             }
@@ -91,7 +93,12 @@ impl Options {
     }
 
     fn required<'a>(&self, key: Option<Cow<'a, str>>) -> Result<Option<Cow<'a, str>>, Rejection> {
-        if key.is_none() && self.identity == Identity::Key {
+        let is_needed = match self.identity {
+            Identity::Key => true,
+            Identity::Token => false,
+            _ => self.recovery.resumable,
+        };
+        if key.is_none() && is_needed {
             return Err(Rejection::new(
                 RejectionKind::KeyMissing,
                 "This request needs an idempotency key.",
@@ -102,7 +109,7 @@ impl Options {
 
     fn submit<'a>(
         &self,
-        head: &Parts,
+        head: &'a Parts,
         body: &Bytes,
         user: &User<'_>,
         key: Option<Cow<'a, str>>,
@@ -110,8 +117,8 @@ impl Options {
         if key.is_none() && self.identity != Identity::Token && !self.content_counts(head) {
             return Ok(None);
         }
-        let path = self.matching.path(head);
-        let (method, path) = (head.method.as_str().as_bytes(), path.as_bytes());
+        let whole_path = self.matching.path(head);
+        let (method, path) = (head.method.as_str().as_bytes(), whole_path.as_bytes());
         let payload = self.matching.digest(self.payload.digest(head, body), &head.headers);
         let payload_bytes = payload.as_ref().map_or(&[][..], |digest| digest);
         let subject = |kind, identity: &[&[u8]], payload: Option<Digest>| {
@@ -133,6 +140,12 @@ impl Options {
         };
         // Without a key, nothing shows that two strangers' equal requests came from one of them.
         let may_be_anothers = kind == Kind::Content && user.is_among_strangers();
-        Ok(Some(Submit { kind, subject, key, replays: self.replays() && !may_be_anothers }))
+        Ok(Some(Submit {
+            kind,
+            subject,
+            key,
+            path: whole_path,
+            replays: self.replays() && !may_be_anothers,
+        }))
     }
 }

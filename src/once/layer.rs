@@ -8,7 +8,7 @@ use tower_layer::Layer;
 use super::options::Options;
 use super::{OnceBuilder, OnceService};
 use crate::Scope;
-use crate::engine::{Engine, Kind, Shared};
+use crate::engine::{Engine, Kind, Reconciler, Shared};
 use crate::store::Store;
 
 /// Runs the handler once for each submit, and answers its duplicates.
@@ -29,6 +29,7 @@ pub struct OnceLayer(pub(super) Arc<Inner>);
 pub(super) struct Inner {
     pub(super) options: Options,
     pub(super) shared: Arc<Shared>,
+    pub(super) reconciler: Option<Arc<Reconciler>>,
     keys: Arc<Engine>,
     contents: Arc<Engine>,
     tokens: Arc<Engine>,
@@ -43,9 +44,12 @@ impl OnceLayer {
     /// Starts from this layer's settings and store, for another route. The two share `drain`.
     ///
     /// The transactional mode carries over too, and in it a crash frees the key. Call
-    /// `non_transactional` for a route whose effect is outside the database.
+    /// `non_transactional` for a route whose effect is outside the database. The reconciler and
+    /// `resumable` do not carry over, since they speak of this layer's own routes.
     pub fn to_builder(&self) -> OnceBuilder {
-        OnceBuilder::new(Arc::clone(&self.0.shared), self.0.options.clone())
+        let options = &self.0.options;
+        let options = Options { recovery: options.recovery.for_another_route(), ..options.clone() };
+        OnceBuilder::new(Arc::clone(&self.0.shared), options)
     }
 
     /// Waits until every run has ended and its record is written, also where the client has left.
@@ -68,7 +72,8 @@ impl OnceLayer {
     pub(super) fn new(shared: Arc<Shared>, options: Options) -> Self {
         let [keys, contents, tokens] = [Kind::Key, Kind::Content, Kind::Token]
             .map(|kind| Engine::new(Arc::clone(&shared), options.terms(kind)));
-        Self(Arc::new(Inner { options, shared, keys, contents, tokens }))
+        let reconciler = options.recovery.reconciler(options.keep());
+        Self(Arc::new(Inner { options, shared, reconciler, keys, contents, tokens }))
     }
 }
 

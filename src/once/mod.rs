@@ -9,6 +9,7 @@ mod lookup;
 mod matching;
 mod operator;
 mod options;
+mod recovery;
 mod service;
 mod token;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]

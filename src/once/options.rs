@@ -8,6 +8,7 @@ use http::request::Parts;
 
 use super::buffering::Buffering;
 use super::matching::Matching;
+use super::recovery::Recovery;
 use crate::engine::{ConfigError, Kind, Terms, check_lifetime, check_wait};
 use crate::guard::Settings;
 use crate::request::key;
@@ -70,6 +71,7 @@ pub(super) struct Options {
     pub(super) payload: Payload,
     pub(super) matching: Matching,
     pub(super) buffering: Buffering,
+    pub(super) recovery: Recovery,
     pub(super) retention: Duration,
     pub(super) window: Duration,
     pub(super) token_lifetime: Duration,
@@ -93,6 +95,7 @@ impl Options {
             payload: Payload::default(),
             matching: Matching::default(),
             buffering: Buffering::default(),
+            recovery: Recovery::default(),
             retention: Duration::from_hours(24),
             window: Duration::from_secs(10),
             token_lifetime: Duration::from_mins(30),
@@ -121,7 +124,7 @@ impl Options {
         if self.transactional && self.on_store_error == OnStoreError::Bypass {
             return Err(ConfigError::new("on_store_error", "cannot bypass a transactional store"));
         }
-        Ok(())
+        self.check_recovery()
     }
 
     pub(super) fn ignores_payload(&self) -> bool {
@@ -140,13 +143,13 @@ impl Options {
     pub(super) fn terms(&self, kind: Kind) -> Terms {
         // A client that sends a key can retry. A browser shows whatever its last request gets.
         let waits = kind != Kind::Key && self.replays();
-        Terms {
-            kind,
-            retention: if kind == Kind::Content { self.window } else { self.retention },
-            wait: self.wait.unwrap_or(if waits { DEFAULT_WAIT } else { Duration::ZERO }),
+        let wait = self.wait.unwrap_or(if waits { DEFAULT_WAIT } else { Duration::ZERO });
+        let retention = if kind == Kind::Content { self.window } else { self.retention };
+        self.recovery.apply(Terms {
             on_doubt: self.on_doubt,
             transactional: self.transactional,
-            limits: self.settings.limits,
-        }
+            namespace: self.settings.namespace.clone(),
+            ..Terms::new(kind, retention, wait, self.settings.limits)
+        })
     }
 }

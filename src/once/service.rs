@@ -12,9 +12,10 @@ use tower_service::Service;
 
 use super::identify::Submit;
 use super::layer::Inner;
+use super::recovery::describe;
 use super::{OnStoreError, OnceLayer, token};
-use crate::engine::{Caller, Run, Verdict};
-use crate::guard::{Handler, Refuser, SendBody, run_handler};
+use crate::engine::{Caller, Recoverable, Run, Verdict};
+use crate::guard::{Handler, Refuser, SendBody, run_handler, unfinished};
 use crate::response::replay::replay;
 use crate::response::stored::Keep;
 use crate::{Attempt, Body, BoxError, RecordId, Rejection, RejectionKind, ResponseFuture};
@@ -88,15 +89,19 @@ async fn admit<S: Clone + Send, In: SendBody, Out>(
     body: In,
 ) -> Result<Admission<In, Out>, Rejection> {
     let (submit, body) = layer.options.identify(head, body).await?;
-    let Some(Submit { kind, subject, key, replays }) = &submit else {
+    let Some(Submit { kind, subject, key, path, replays }) = &submit else {
         caller.trace.decided("pass");
         return Ok(Admission::Unguarded(body));
     };
     caller.trace.identified(subject.id);
 
+    let label = layer.options.recovery.label(head);
+    let description =
+        describe(Some(head.method.as_str()), Some(path), key.as_deref(), label.as_deref());
+    let recoverable = Recoverable { description, reconciler: layer.reconciler.as_deref() };
     let run = match layer
         .engine(*kind)
-        .claim(subject, caller, &mut || handler.before_waiting())
+        .claim(subject, &recoverable, caller, &mut || handler.before_waiting())
         .await
     {
         Ok(run) => Some(run),
@@ -146,15 +151,12 @@ fn answer<B>(
         Verdict::Done(answer) => {
             return replay(id, &answer, request);
         }
-        Verdict::Running | Verdict::CoolingDown(_) => {
-            Rejection::new(RejectionKind::InFlight, "This request is still being processed.")
-        }
         Verdict::Reused => Rejection::new(
             RejectionKind::KeyReused,
             "This key or form was already used for a different request.",
         ),
-        Verdict::InDoubt => Rejection::in_doubt(id),
         Verdict::NotIssued => token::invalid(),
         Verdict::Unavailable(error) | Verdict::Withheld(error) => Rejection::unavailable(error),
+        verdict => unfinished(id, &verdict),
     })
 }

@@ -1,6 +1,6 @@
 //! The handler's side of a transactional run.
 
-use std::any::{TypeId, type_name};
+use std::any::type_name;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
@@ -25,7 +25,8 @@ macro_rules! transactional {
             /// Needs the store's feature.
             ///
             /// The client hears of success only after the commit. Every other ending rolls back.
-            /// Effects outside the database are not covered, and can happen again.
+            /// Effects outside the database are not covered, and after a crash can happen again:
+            /// use [`resumable`](Self::resumable) for a handler that has both.
             pub fn transactional(mut self) -> Self {
                 self.options.transactional = true;
                 self
@@ -49,11 +50,11 @@ impl<S> OnceBuilder<S> {
     }
 }
 
-/// The transaction of a transactional run. With axum it is an extractor.
+/// The transaction of a transactional run, or of a step. With axum it is an extractor.
 ///
 /// Needs the feature `mysql`, `postgres` or `sqlite`.
 ///
-/// The layer commits it or rolls it back. The handler must do neither.
+/// The layer commits it or rolls it back. A handler that does either leaves its submit in doubt.
 pub struct Tx<DB> {
     transaction: Arc<RunTransaction>,
     database: PhantomData<fn() -> DB>,
@@ -69,10 +70,14 @@ impl<DB: Database> Tx<DB> {
         let transaction =
             extensions.get::<Attempt>().and_then(|attempt| attempt.transaction.clone());
         let (transaction, _) = transaction.ok_or(TxError::NotTransactional)?;
-        if transaction.connection_type() != Some(TypeId::of::<DB::Connection>()) {
+        if !transaction.take_as::<DB::Connection>() {
             return Err(TxError::WrongDatabase { asked_for: DB::NAME });
         }
-        Ok(Self { transaction, database: PhantomData })
+        Ok(Self::new(transaction))
+    }
+
+    pub(crate) fn new(transaction: Arc<RunTransaction>) -> Self {
+        Self { transaction, database: PhantomData }
     }
 
     /// Gives the connection, to one holder at a time. The first call begins the transaction.

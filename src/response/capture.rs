@@ -16,7 +16,7 @@ use super::stored::{Draft, Keep};
 use super::{Judge, Ruling};
 use crate::BoxError;
 use crate::body::Chunks;
-use crate::engine::{Answer, Ending};
+use crate::engine::{Answer, Ending, Run};
 
 /// A body this small is read in place even if it is not kept, which saves a task.
 const MIN_READ_AHEAD: usize = 1 << 16;
@@ -40,14 +40,24 @@ pub(crate) struct Capture<B> {
 pub(crate) struct Conclusion {
     pub(crate) ruling: Ruling,
     pub(crate) answer: Answer,
+    is_stated: bool,
 }
 
 impl Conclusion {
-    pub(crate) fn into_ending(self) -> Ending {
+    pub(crate) fn into_ending(self, run: &Run) -> Ending {
         match self.ruling {
             Ruling::TookEffect | Ruling::FinalRefusal => Ending::Done(self.answer),
-            Ruling::Failed => Ending::Failed,
-            Ruling::Unknown => Ending::Unknown,
+            // It may be another service's status, passed on after the effect.
+            Ruling::Refused | Ruling::Failed if !self.is_stated && run.has_effect_begun() => {
+                Ending::Unknown
+            }
+            Ruling::Refused | Ruling::Failed => Ending::Failed,
+            Ruling::Unknown => {
+                if self.is_stated {
+                    run.note_effect();
+                }
+                Ending::Unknown
+            }
         }
     }
 }
@@ -147,7 +157,7 @@ where
     /// The conclusion for a body that goes on past what can be held, if the head gives one.
     pub(crate) fn conclude_early(&self, head: &Parts) -> Option<Conclusion> {
         let answer = Draft::new(head, Keep::STATUS_ONLY, 0).status_only();
-        Some(Conclusion { ruling: self.judge.by_head?, answer })
+        Some(Conclusion { ruling: self.judge.by_head?, answer, is_stated: self.judge.is_stated })
     }
 
     /// The conclusion, and the bytes that the client has yet to get.
@@ -171,6 +181,7 @@ where
             }
             _ => self.draft.status_only(),
         };
-        (Conclusion { ruling: self.judge.rule(trailers, self.length > 0), answer }, unsent)
+        let ruling = self.judge.rule(trailers, self.length > 0);
+        (Conclusion { ruling, answer, is_stated: self.judge.is_stated }, unsent)
     }
 }

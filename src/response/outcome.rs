@@ -16,18 +16,21 @@ pub enum Outcome {
     /// Duplicates get this response. By default any status below 400 and, for a request with a
     /// key, the final refusals 402, 409, 410 and 422.
     Done,
-    /// It had no effect, so the next duplicate runs. By default any other 4xx but 408; 501, 503.
+    /// It had no effect, so the next duplicate runs. By default any other 4xx but 408 and 499; 501
+    /// and 503. After [`effect_begins`](crate::Attempt::effect_begins), only if it is stated.
     Failed,
-    /// It may have taken effect. By default 408 and any other 5xx, since they can follow a payment
-    /// that went through.
+    /// It may have taken effect. By default 408, 499 and any other 5xx, since they can follow a
+    /// payment that went through.
     Unknown,
 }
 
-/// An [`Outcome`] that tells the two kinds of `Done` apart, as a transaction must.
+/// An [`Outcome`] that tells the kinds of `Done` and `Failed` apart, as transactions and steps must.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Ruling {
     TookEffect,
     FinalRefusal,
+    /// The handler's own refusal, which a corrected request may get past.
+    Refused,
     Failed,
     Unknown,
 }
@@ -38,12 +41,15 @@ pub(crate) struct Judge {
     pub(super) by_head: Option<Ruling>,
     /// What a refusal that a retry would only meet again counts as.
     refusal: Ruling,
+    /// The program has said so, and it is not a guess from a status.
+    pub(super) is_stated: bool,
 }
 
 impl Judge {
+    /// `classified` is what `classify` said, if the response states no outcome.
     pub(crate) fn new(
         head: &Parts,
-        stated: Option<Outcome>,
+        classified: Option<Outcome>,
         keeps_refusals: bool,
         finals: &[u16],
     ) -> Self {
@@ -52,20 +58,33 @@ impl Judge {
             && [Rejection::CODE_HEADER, RETRY_AFTER]
                 .iter()
                 .all(|name| head.headers.contains_key(name));
-        let refusal = if keeps_refusals && !passes { Ruling::FinalRefusal } else { Ruling::Failed };
-        let by_head = match stated {
-            Some(Outcome::Done) => Some(Ruling::TookEffect),
-            Some(Outcome::Failed) => Some(Ruling::Failed),
-            Some(Outcome::Unknown) => Some(Ruling::Unknown),
-            None if head.status == StatusCode::OK && grpc::is_grpc(&head.headers) => {
-                let assumed = || grpc::is_web(&head.headers).then_some(grpc::OK);
-                grpc::status(&head.headers)
-                    .or_else(assumed)
-                    .map(|code| by_grpc_status(code, refusal))
-            }
-            None => Some(by_http_status(head.status, refusal, finals)),
+        let refusal = match (passes, keeps_refusals) {
+            (true, _) => Ruling::Failed,
+            (false, true) => Ruling::FinalRefusal,
+            (false, false) => Ruling::Refused,
         };
-        Self { by_head, refusal }
+        let by_status = || match head.status {
+            StatusCode::OK if grpc::is_grpc(&head.headers) => {
+                let assumed = || grpc::is_web(&head.headers).then_some(grpc::OK);
+                let code = grpc::status(&head.headers).or_else(assumed);
+                code.map(|code| by_grpc_status(code, refusal))
+            }
+            status => Some(by_http_status(status, refusal, finals)),
+        };
+        let stated = head.extensions.get::<Outcome>().copied();
+        // A layer's refusal states an outcome too, but knows nothing of what the handler did.
+        let is_handlers = || head.extensions.get::<Rejection>().is_none();
+        let by_head = match stated.or(classified) {
+            Some(Outcome::Done) => Some(Ruling::TookEffect),
+            Some(Outcome::Failed) => Some(match by_status() {
+                Some(Ruling::FinalRefusal | Ruling::Refused) if is_handlers() => Ruling::Refused,
+                _ => Ruling::Failed,
+            }),
+            Some(Outcome::Unknown) => Some(Ruling::Unknown),
+            None => by_status(),
+        };
+        let is_stated = (stated.is_some() && is_handlers()) || classified == Some(Outcome::Unknown);
+        Self { by_head, refusal, is_stated }
     }
 
     pub(super) fn rule(self, trailers: Option<&HeaderMap>, had_data: bool) -> Ruling {
@@ -84,8 +103,10 @@ fn by_http_status(status: StatusCode, refusal: Ruling, finals: &[u16]) -> Ruling
     match status.as_u16() {
         ..400 => Ruling::TookEffect,
         status if finals.contains(&status) => refusal,
-        408 => Ruling::Unknown,
-        400..=499 | 501 | 503 => Ruling::Failed,
+        // The client left, or a proxy gave up, which says nothing of the effect.
+        408 | 499 => Ruling::Unknown,
+        429 | 501 | 503 => Ruling::Failed,
+        400..=498 => Ruling::Refused,
         _ => Ruling::Unknown,
     }
 }
@@ -97,12 +118,12 @@ fn by_grpc_status(code: u8, refusal: Ruling) -> Ruling {
         grpc::INVALID_ARGUMENT
         | grpc::NOT_FOUND
         | grpc::PERMISSION_DENIED
-        | grpc::RESOURCE_EXHAUSTED
+        | grpc::UNAUTHENTICATED => Ruling::Refused,
+        grpc::RESOURCE_EXHAUSTED
         | grpc::ABORTED
         | grpc::OUT_OF_RANGE
         | grpc::UNIMPLEMENTED
-        | grpc::UNAVAILABLE
-        | grpc::UNAUTHENTICATED => Ruling::Failed,
+        | grpc::UNAVAILABLE => Ruling::Failed,
         _ => Ruling::Unknown,
     }
 }

@@ -120,6 +120,12 @@ impl Rejection {
         Self { record_id: Some(id), ..Self::new(RejectionKind::InDoubt, detail) }
     }
 
+    /// A doubt that can settle itself.
+    pub(crate) fn unfinished(id: RecordId) -> Self {
+        let detail = "This request is not finished. Send it again as it is, and not as a new one.";
+        Self { record_id: Some(id), ..Self::new(RejectionKind::InDoubt, detail) }
+    }
+
     pub(crate) fn cooling_down(time_left: Duration) -> Self {
         let detail = "This was done a moment ago. Wait before you do it again.";
         Self::new(RejectionKind::CoolingDown, detail).retry_in(time_left)

@@ -1,13 +1,15 @@
-//! The writes that belong to no run: an operator's, and a new token.
+//! The writes that belong to no run: an operator's, a new token, and a turn to sweep.
 
 use std::time::Duration;
 
 use super::hold::Swap;
 use super::meet::Found;
+use super::settle::Answer;
 use crate::RecordId;
-use crate::engine::record::{FREE_LIFETIME, Owner, Record, State};
+use crate::engine::notes::Notes;
+use crate::engine::record::{FREE_LIFETIME, Owner, Record, State, Submit};
 use crate::engine::terms::{FOREVER, Terms};
-use crate::store::Write;
+use crate::store::{Write, millis};
 
 /// Where a record is in its life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,35 +35,92 @@ pub(crate) fn state_of(found: &Found) -> Option<RecordState> {
         None | Some(State::InDoubt { .. }) => RecordState::InDoubt,
         Some(State::Pending { submit, .. }) => match found.time_left {
             Some(left) if !submit.has_lapsed(left) => RecordState::Pending,
-            _ if submit.transactional && found.in_transaction? => RecordState::Pending,
+            _ if found.in_transaction? => RecordState::Pending,
             _ if submit.transactional && !submit.doubtful => RecordState::Free,
             _ => RecordState::InDoubt,
         },
     })
 }
 
-/// Settles a record in doubt as done with `answer`, or as free if there is none.
+/// How much longer the effect of a doubt's run can land.
+pub(crate) fn grace_left(terms: &Terms, found: &Found) -> Duration {
+    match unfinished(&found.value) {
+        Some((_, _, Some(notes))) => notes.grace_left(found.idle()),
+        Some((_, _, None)) => terms.grace.saturating_sub(found.idle()),
+        None => Duration::ZERO,
+    }
+}
+
+/// Whether a finding about the doubt `seen` still speaks of the value `now`.
+pub(crate) fn is_same_run(seen: &[u8], now: &[u8]) -> bool {
+    let run = |value| {
+        let (owner, _, notes) = unfinished(value)?;
+        let Notes { lookups, steps, .. } = notes.unwrap_or_default();
+        Some((lookups.map_or(owner, |lookups| lookups.run), steps))
+    };
+    seen == now || run(seen).is_some_and(|seen| Some(seen) == run(now))
+}
+
+/// Settles a record in doubt as done with `answer`. With none, its open step or its whole run had
+/// no effect.
 pub(crate) fn resolve(
     terms: &Terms,
     id: RecordId,
     found: &Found,
     owner: Owner,
-    answer: Option<&[u8]>,
+    answer: Option<&Answer>,
 ) -> Swap {
-    let submit = Record::decode(&found.value).and_then(|(record, _)| record.submit());
-    let (state, ttl) = match answer {
-        Some(_) => (
-            State::Done { payload: submit.and_then(|submit| submit.payload) },
-            submit
-                .filter(|submit| !submit.transactional && submit.retention_ms > 0)
-                .map_or(terms.retention, |submit| submit.retention().min(FOREVER)),
-        ),
-        None => {
-            (State::Free { series: submit.map_or(owner, |submit| submit.series) }, FREE_LIFETIME)
-        }
+    let (submit, notes) = unfinished(&found.value).map_or((None, None), |(_, s, n)| (Some(s), n));
+    let payload = submit.and_then(|submit| submit.payload);
+    let retention_ms = match (&notes, submit) {
+        (Some(notes), _) => notes.retention_ms,
+        (None, Some(submit)) if !submit.transactional => submit.retention_ms,
+        (None, _) => 0,
     };
-    let value = Record { owner, state }.encode(answer.unwrap_or_default());
-    Swap { expected: Some(found.value.clone()), write: Write::new(id, value, ttl) }
+    let retention = match retention_ms {
+        0 => terms.retention,
+        recorded => Duration::from_millis(recorded).min(FOREVER),
+    };
+    let mut notes = notes.unwrap_or_default();
+    notes.drop_open_step();
+    let free = State::Free { series: submit.map_or(owner, |submit| submit.series) };
+    let write = |state, rest: &[u8], ttl| Write::new(id, Record { owner, state }.encode(rest), ttl);
+
+    let write = match (answer, submit, payload) {
+        (Some(answer), ..) => {
+            let mut write = write(State::Done { payload }, &answer.bytes, retention);
+            write.brief -= answer.bytes.len() - answer.brief;
+            write
+        }
+        // Finished steps stay, for a retry or the reconciler to carry on from.
+        (None, Some(submit), _) if !notes.steps.is_empty() => {
+            let left = found.time_left.unwrap_or(terms.doubt_retention);
+            let left = left.clamp(Duration::from_millis(1), FOREVER);
+            let mut rest = Vec::new();
+            Notes { lookups: None, ..notes }.append_to(&mut rest);
+            write(
+                State::InDoubt { submit: Submit { retention_ms: millis(left), ..submit } },
+                &rest,
+                left,
+            )
+        }
+        (None, _, Some(fixed)) if notes.has_begun => {
+            write(free, &fixed, retention.max(FREE_LIFETIME))
+        }
+        (None, ..) => write(free, &[], FREE_LIFETIME),
+    };
+    Swap { expected: Some(found.value.clone()), write }
+}
+
+fn unfinished(value: &[u8]) -> Option<(Owner, Submit, Option<Notes<'_>>)> {
+    let (record, rest) = Record::decode(value)?;
+    Some((record.owner, record.submit()?, Notes::decode(rest)))
+}
+
+/// A record that only marks some work as taken for `length`. It is done, so that no scan lists it.
+pub(crate) fn take_turn(id: RecordId, owner: Owner, length: Duration) -> Swap {
+    let value = Record { owner, state: State::Done { payload: None } }.encode(&[]);
+    Swap { expected: None, write: Write::new(id, value, length) }
 }
 
 /// Makes a token's record claimable for `lifetime`.

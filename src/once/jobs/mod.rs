@@ -2,9 +2,11 @@
 
 mod builder;
 mod result;
+mod run;
 
-use std::panic::resume_unwind;
+use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::Response;
@@ -13,12 +15,13 @@ use serde::de::DeserializeOwned;
 
 pub use self::builder::JobsBuilder;
 pub use self::result::{Completed, JobError, JobFailure};
+use self::run::{answer, run_job};
+use super::recovery::describe;
 use super::{Inspection, OnceLayer, Resolution};
-use crate::engine::{Detachable, Ending, Interrupted, Kind, Run, Subject, Verdict};
+use crate::engine::{Detachable, Kind, Recoverable, Subject};
 use crate::request::User;
-use crate::response::stored::{Draft, Keep, Stored};
 use crate::store::{Store, StoreError};
-use crate::{Attempt, RecordId, RejectionKind, ResolveError, Scope};
+use crate::{Attempt, Doubt, Doubts, RecordId, RejectionKind, ResolveError, Scope, Sweep};
 
 /// Runs a job once for each key, and gives its value to every later delivery.
 ///
@@ -33,13 +36,21 @@ use crate::{Attempt, RecordId, RejectionKind, ResolveError, Scope};
 /// assert!(jobs.run("payouts", "message-41", pay).await?.replayed);
 /// # Ok(()) }
 /// ```
-#[derive(Clone, Debug)]
-pub struct Jobs(OnceLayer);
+#[derive(Clone)]
+pub struct Jobs {
+    once: OnceLayer,
+    label: Option<Arc<Label>>,
+}
+
+type Label = dyn Fn(&str, &str) -> Option<String> + Send + Sync;
 
 impl Jobs {
     /// Starts with the default settings.
     pub fn builder(store: impl Store) -> JobsBuilder {
-        JobsBuilder { once: OnceLayer::builder(Arc::new(store) as Arc<dyn Store>, Scope::shared()) }
+        JobsBuilder {
+            once: OnceLayer::builder(Arc::new(store) as Arc<dyn Store>, Scope::shared()),
+            label: None,
+        }
     }
 
     /// Runs `job` unless one with this `scope` and `key` has run, and stores its value as JSON.
@@ -61,10 +72,11 @@ impl Jobs {
         T: Serialize + DeserializeOwned + Send + 'static,
         E: Send + 'static,
     {
-        let layer = Arc::clone(&self.0.0);
+        let layer = Arc::clone(&self.once.0);
         let id = self.record_id(scope, key);
+        let label = self.label.as_ref().and_then(|make| make(scope, key));
         let key = (!scope.is_empty() && !key.is_empty()).then(|| key.to_owned());
-        Detachable::new("job", &self.0.0.shared.tasks, |caller| async move {
+        Detachable::new("job", &self.once.0.shared.tasks, |caller| async move {
             let trace = &caller.trace;
             if key.is_none() {
                 trace.decided(RejectionKind::KeyMissing.code());
@@ -72,7 +84,9 @@ impl Jobs {
             }
             trace.identified(id);
             let subject = Subject { id, payload: None, outer: None };
-            match layer.engine(Kind::Key).claim(&subject, &caller, &mut || {}).await {
+            let description = describe(None, None, key.as_deref(), label.as_deref());
+            let recoverable = Recoverable { description, reconciler: layer.reconciler.as_deref() };
+            match layer.engine(Kind::Key).claim(&subject, &recoverable, &caller, &mut || {}).await {
                 Ok(run) => {
                     trace.decided("run");
                     let attempt = Attempt::new(Kind::Key, id, None, key.as_deref(), Some(&run));
@@ -90,12 +104,12 @@ impl Jobs {
 
     /// Waits until every job has ended and its record is written. See [`OnceLayer::drain`].
     pub async fn drain(&self) {
-        self.0.drain().await;
+        self.once.drain().await;
     }
 
     /// The record of the job with this `scope` and `key`. It does not call the store.
     pub fn record_id(&self, scope: &str, key: &str) -> RecordId {
-        let namespace = &self.0.0.options.settings.namespace;
+        let namespace = &self.once.0.options.settings.namespace;
         User::of_job(scope).record_id(namespace, Kind::Key, &[key.as_bytes()])
     }
 
@@ -105,7 +119,7 @@ impl Jobs {
     ///
     /// If the store fails.
     pub async fn inspect(&self, id: &RecordId) -> Result<Inspection, StoreError> {
-        Ok(Inspection { status: None, ..self.0.inspect(id).await? })
+        Ok(Inspection { status: None, ..self.once.inspect(id).await? })
     }
 
     /// Settles a record that is in doubt.
@@ -118,73 +132,51 @@ impl Jobs {
         id: &RecordId,
         resolution: Resolution<serde_json::Value>,
     ) -> Result<(), ResolveError> {
-        let resolution = match resolution {
-            Resolution::NoEffect => Resolution::NoEffect,
-            Resolution::Done(value) => {
-                Resolution::Done(Response::new(Bytes::from(value.to_string())))
-            }
-        };
-        self.0.resolve(id, resolution).await
+        self.once.resolve(id, as_response(resolution)).await
+    }
+
+    /// Lists the doubts of this namespace. See [`OnceLayer::doubts`].
+    pub fn doubts(&self) -> Doubts {
+        self.once.doubts()
+    }
+
+    /// Settles a doubt, provided that the finding is about the run that the record now holds.
+    ///
+    /// # Errors
+    ///
+    /// As [`OnceLayer::resolve_doubt`].
+    pub async fn resolve_doubt(
+        &self,
+        doubt: &Doubt,
+        resolution: Resolution<serde_json::Value>,
+    ) -> Result<(), ResolveError> {
+        self.once.resolve_doubt(doubt, as_response(resolution)).await
+    }
+
+    /// Hands these jobs' doubts to the reconciler, once. See [`OnceLayer::sweep`].
+    ///
+    /// # Errors
+    ///
+    /// If the store cannot be read to its end.
+    pub async fn sweep(&self) -> Result<Sweep, StoreError> {
+        self.once.sweeper(true).sweep().await
+    }
+
+    /// Sweeps for ever, with this pause in between. Spawn it on every instance: they take turns.
+    pub fn sweep_every(&self, pause: Duration) -> impl Future<Output = ()> + Send + use<> {
+        self.once.sweeper(true).sweep_every(pause)
     }
 }
 
-async fn run_job<T: Serialize, E>(
-    run: Run,
-    keep: Keep,
-    job: impl Future<Output = Result<T, JobFailure<E>>>,
-) -> Result<Completed<T>, JobError<E>> {
-    let record_id = run.record_id();
-    let (ending, result) = match run.supervise(job).await {
-        Ok(Ok(value)) => (done(&value, keep), Ok(Completed { value, replayed: false })),
-        Ok(Err(JobFailure::NoEffect(error))) => (Ending::Failed, Err(JobError::Failed(error))),
-        Ok(Err(JobFailure::Unknown(error))) => {
-            (Ending::Unknown, Err(JobError::InDoubt { record_id, source: Some(error) }))
-        }
-        Err(Interrupted::Stopped) => {
-            (Ending::Unknown, Err(JobError::InDoubt { record_id, source: None }))
-        }
-        Err(Interrupted::Panic(panic)) => {
-            run.settle(Ending::Unknown).await;
-            resume_unwind(panic)
-        }
-    };
-    run.settle(ending).await;
-    result
+fn as_response(resolution: Resolution<serde_json::Value>) -> Resolution {
+    match resolution {
+        Resolution::NoEffect => Resolution::NoEffect,
+        Resolution::Done(value) => Resolution::Done(Response::new(Bytes::from(value.to_string()))),
+    }
 }
 
-/// A value is stored as the body of a bare response, so that there is one stored format.
-fn done(value: &impl Serialize, keep: Keep) -> Ending {
-    let draft = Draft::new(&Response::new(()).into_parts().0, keep, 0);
-    Ending::Done(match serde_json::to_vec(value) {
-        Ok(json) if draft.fits(json.len()) => draft.whole(&json, None),
-        Ok(_) => {
-            tracing::warn!("the job's value is past `max_value`, so it is not stored");
-            draft.status_only()
-        }
-        Err(_) => {
-            tracing::warn!("the job's value cannot be written as JSON, so it is not stored");
-            draft.status_only()
-        }
-    })
-}
-
-fn answer<T: DeserializeOwned, E>(
-    record_id: RecordId,
-    verdict: Verdict,
-) -> Result<Completed<T>, JobError<E>> {
-    let in_doubt = JobError::InDoubt { record_id, source: None };
-    match verdict {
-        Verdict::Done(answer) => {
-            let content = Stored::decode(&answer).ok_or(in_doubt)?.content;
-            let json = content.ok_or(JobError::Duplicate { source: None })?.body;
-            let value = serde_json::from_slice(&json)
-                .map_err(|error| JobError::Duplicate { source: Some(error) })?;
-            Ok(Completed { value, replayed: true })
-        }
-        Verdict::Running => Err(JobError::InFlight),
-        Verdict::Unavailable(error) | Verdict::Withheld(error) => {
-            Err(JobError::StoreUnavailable(error))
-        }
-        _ => Err(in_doubt),
+impl fmt::Debug for Jobs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Jobs").field(&self.once).finish()
     }
 }

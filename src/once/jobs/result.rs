@@ -1,5 +1,7 @@
 //! How a job can end.
 
+use std::time::Duration;
+
 use crate::store::StoreError;
 use crate::{RecordId, RejectionKind};
 
@@ -36,7 +38,7 @@ pub enum JobError<E> {
     /// The job ran and failed without effect. Requeue.
     #[error("the job failed without effect")]
     Failed(#[source] E),
-    /// Another delivery is running. Requeue, since that one may yet fail.
+    /// Another delivery is running, or its effect may yet land. Requeue, since it may yet fail.
     #[error("the job is already running")]
     InFlight,
     /// The job did not run. Requeue.
@@ -49,7 +51,8 @@ pub enum JobError<E> {
         /// Why the stored value does not read.
         source: Option<serde_json::Error>,
     },
-    /// This run or an earlier one may have taken effect. Set the message aside for an operator.
+    /// This run or an earlier one may have taken effect. Requeue if there is a `retry_after`, and
+    /// otherwise set the message aside for an operator.
     #[error("the job may have taken effect; its record is {record_id}")]
     #[non_exhaustive]
     InDoubt {
@@ -57,6 +60,8 @@ pub enum JobError<E> {
         record_id: RecordId,
         /// The job's error, if it was this run that ended so.
         source: Option<E>,
+        /// When a reconciler or the job's steps can carry on, if they can.
+        retry_after: Option<Duration>,
     },
     /// The scope or the key is empty, and the job did not run. Set the message aside.
     #[error("a job needs a scope and a key")]
@@ -66,7 +71,13 @@ pub enum JobError<E> {
 impl<E> JobError<E> {
     /// Whether the message should be delivered again later.
     pub fn should_requeue(&self) -> bool {
-        matches!(self, Self::Failed(_) | Self::InFlight | Self::StoreUnavailable(_))
+        matches!(
+            self,
+            Self::Failed(_)
+                | Self::InFlight
+                | Self::StoreUnavailable(_)
+                | Self::InDoubt { retry_after: Some(_), .. }
+        )
     }
 
     pub(super) fn decision(&self) -> &'static str {

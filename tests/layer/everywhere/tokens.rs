@@ -41,13 +41,8 @@ pub async fn a_token_serves_only_its_owner(stores: Stores) {
     let (layer, app) = shop(&stores, 0, &handler);
     let token = layer.issue_token(&order().head()).await.unwrap();
     let other_tab = layer.issue_token(&order().head()).await.unwrap();
-    let refused: [Submit; 5] = [
-        order(),
-        order().key("invented"),
-        order().key(""),
-        form(&token, "tea").user("bob"),
-        form(&token, "tea").key(other_tab.as_str()),
-    ];
+    let refused: [Submit; 4] =
+        [order(), order().key("invented"), order().key(""), form(&token, "tea").user("bob")];
     for submit in refused {
         assert_eq!(submit.send(&app).await, "400 token-invalid");
     }

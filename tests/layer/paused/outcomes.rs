@@ -22,8 +22,8 @@ async fn the_status_or_the_handler_decides() {
     let cases = [
         ("200 201 204 303", replays, replays),
         ("402 409 410 422", replays, runs),
-        ("400 401 403 404 412 429 499 501 503", runs, runs),
-        ("408 500 502 504 599", in_doubt, in_doubt),
+        ("400 401 403 404 412 429 501 503", runs, runs),
+        ("408 499 500 502 504 599", in_doubt, in_doubt),
         ("500+done 404+done", replays, replays),
         ("500+failed 200+failed", runs, runs),
         ("200+unknown 400+unknown", in_doubt, in_doubt),
