@@ -51,6 +51,8 @@ mod request;
 mod response;
 pub mod store;
 mod telemetry;
+#[cfg(feature = "testing")]
+pub mod testing;
 mod upkeep;
 
 pub use body::Body;
@@ -58,13 +60,8 @@ pub use engine::{Attempt, ConfigError, OnDoubt, RecordState, ResolveError};
 pub use guard::ResponseFuture;
 #[cfg(feature = "axum")]
 pub use guard::axum::AxumLayer;
-pub use lock::{LockBuilder, LockLayer, LockService};
-pub use once::{
-    Completed, Identity, Inspection, JobError, JobFailure, Jobs, JobsBuilder, OnDuplicate,
-    OnStoreError, OnceBuilder, OnceLayer, OnceService, Resolution, Token,
-};
-#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-pub use once::{Tx, TxConnection, TxError};
+pub use lock::*;
+pub use once::*;
 pub use recovery::{Doubt, DoubtCause, Doubts, Step, StepError, Steps, Sweep};
 pub use request::Scope;
 pub use request::payload::{Payload, PayloadFn};

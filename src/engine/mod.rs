@@ -25,12 +25,16 @@ mod run;
 
 mod attempt;
 mod commit;
+mod erase;
+mod health;
 mod operator;
 mod reconcile;
 mod steps;
 
 mod claim;
 mod doubts;
+#[cfg(feature = "testing")]
+pub(crate) mod testing;
 
 pub use self::attempt::Attempt;
 pub(crate) use self::attempt::Downstream;

@@ -2,6 +2,11 @@
 
 mod buffering;
 mod builder;
+mod config;
+#[cfg(feature = "encryption")]
+mod encryption;
+mod erase;
+mod health;
 mod identify;
 mod jobs;
 mod layer;
@@ -16,7 +21,12 @@ mod token;
 mod transaction;
 
 pub use builder::OnceBuilder;
-pub use jobs::{Completed, JobError, JobFailure, Jobs, JobsBuilder};
+pub use config::*;
+#[cfg(feature = "encryption")]
+pub use encryption::*;
+pub use erase::*;
+pub use health::*;
+pub use jobs::*;
 pub use layer::OnceLayer;
 pub use operator::{Inspection, Resolution};
 pub use options::{Identity, OnDuplicate, OnStoreError};

@@ -34,6 +34,9 @@ pub(crate) trait Transactor: Send + Sync + 'static {
     /// Whether a transaction holds the record's row, or is about to. It never waits for the row.
     fn is_open(&self, id: RecordId) -> StoreFuture<'_, bool>;
 
+    /// How many transactions this process can have open at a time.
+    fn max_open(&self) -> usize;
+
     /// The type behind [`Transaction::connection`].
     fn connection_type(&self) -> TypeId;
 }

@@ -11,9 +11,12 @@ mod meet;
 
 mod hold;
 
+pub(super) mod erase;
 mod resolve;
 mod settle;
 mod steps;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use self::hold::Obstacle;
 pub(super) use self::hold::{Claimed, Hold, Renewed, Swap};

@@ -14,7 +14,7 @@ use crate::{BoxError, ConfigError, Doubt, OnDoubt, OnceBuilder, Resolution};
 /// The settings of [`Jobs`].
 #[must_use]
 pub struct JobsBuilder {
-    pub(super) once: OnceBuilder<Arc<dyn Store>>,
+    pub(in crate::once) once: OnceBuilder<Arc<dyn Store>>,
     pub(super) label: Option<Arc<Label>>,
 }
 

@@ -38,7 +38,7 @@ use crate::{Attempt, Doubt, Doubts, RecordId, RejectionKind, ResolveError, Scope
 /// ```
 #[derive(Clone)]
 pub struct Jobs {
-    once: OnceLayer,
+    pub(super) once: OnceLayer,
     label: Option<Arc<Label>>,
 }
 

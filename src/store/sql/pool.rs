@@ -23,6 +23,7 @@ pub(super) struct SharedPool<D: Dialect> {
     acquirer: Acquirer,
     /// Fewer than the pool has connections, so that claims, renewals and locks still get one.
     transactions: Arc<Semaphore>,
+    pub(super) max_transactions: usize,
     /// A fair queue for an embedded database's write lock, whose own waiters poll and can starve.
     /// At most one transaction stands in it.
     writer: Option<Arc<Semaphore>>,
@@ -42,6 +43,7 @@ impl<D: Dialect> SharedPool<D> {
             acquirer: Acquirer::new(pool.options().get_max_connections()),
             pool,
             transactions: Arc::new(Semaphore::new(transactions.min(Semaphore::MAX_PERMITS))),
+            max_transactions: transactions,
             writer: D::IS_EMBEDDED.then(|| Arc::new(Semaphore::new(1))),
             open: Mutex::default(),
             handed_on: Mutex::default(),

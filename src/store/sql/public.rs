@@ -84,6 +84,10 @@ macro_rules! sql_store {
                     Box::pin(self.0.is_open(id))
                 }
 
+                fn max_open(&self) -> usize {
+                    self.0.pool.max_transactions
+                }
+
                 fn connection_type(&self) -> std::any::TypeId {
                     std::any::TypeId::of::<<$database as sqlx::Database>::Connection>()
                 }

@@ -1,0 +1,3 @@
+//! Listing doubts among many records.
+
+fn main() {}

@@ -1,0 +1,3 @@
+//! The layer under more load than it can serve.
+
+fn main() {}

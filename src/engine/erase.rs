@@ -1,0 +1,1 @@
+//! Dropping the answer of a done record.

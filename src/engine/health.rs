@@ -1,0 +1,1 @@
+//! Whether a new submit could be claimed now.

@@ -1,0 +1,1 @@
+//! The write that drops the answer of a done record.

@@ -1,0 +1,1 @@
+//! Every interleaving of a few runs over the machine.

@@ -1,0 +1,1 @@
+//! Runs in a chosen state, for a user's own tests.

@@ -1,0 +1,1 @@
+//! Dropping a stored response.

@@ -1,0 +1,1 @@
+//! Helpers for a user's own tests. Needs the feature `testing`.
