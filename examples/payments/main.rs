@@ -1,0 +1,3 @@
+//! A payment of four effects that finishes, each effect once.
+
+fn main() {}
