@@ -15,6 +15,8 @@ pub enum Treatment {
     Pass,
     /// The client gets this error instead, such as `ERR Out of memory`.
     Refuse(&'static str),
+    /// The client gets this text instead.
+    Answer(&'static str),
     /// The connection is closed.
     HangUp,
 }
@@ -79,10 +81,8 @@ async fn serve(client: TcpStream, upstream: u16, rule: Arc<Rule>) -> io::Result<
                 words.iter().map(|word| String::from_utf8_lossy(word).into()).collect();
             let packed = match rule(&text) {
                 Treatment::Pass => redis::pack_command(&words),
-                // The server gives the error, so that the replies stay in order.
-                Treatment::Refuse(error) => redis::cmd("EVAL")
-                    .arg(("return {err = ARGV[1]}", 0, error))
-                    .get_packed_command(),
+                Treatment::Refuse(error) => echo("return {err = ARGV[1]}", error),
+                Treatment::Answer(text) => echo("return ARGV[1]", text),
                 Treatment::HangUp => return Ok(()),
             };
             to_server.write_all(&packed).await?;
@@ -92,6 +92,11 @@ async fn serve(client: TcpStream, upstream: u16, rule: Arc<Rule>) -> io::Result<
         ended = requests => ended,
         ended = io::copy(&mut from_server, &mut to_client) => ended.map(drop),
     }
+}
+
+/// The server gives the reply, so that all of them stay in order.
+fn echo(script: &str, text: &str) -> Vec<u8> {
+    redis::cmd("EVAL").arg((script, 0, text)).get_packed_command()
 }
 
 async fn read_command(client: &mut BufReader<OwnedReadHalf>) -> io::Result<Vec<Vec<u8>>> {

@@ -67,6 +67,20 @@ async fn a_sentinels_port_or_one_node_of_a_cluster_is_named_at_connect() {
     conformance::run(connect(whole.url()).await).await;
 }
 
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_server_before_redis_5_is_named_as_too_old() {
+    let redis = without(&["HELLO", "GETEX"]).await;
+    let host = Host::start(redis.port(), |words| match words[0].as_str() {
+        "INFO" => Treatment::Answer("redis_version:4.0.14\r\nrole:master\r\n"),
+        _ => Pass,
+    })
+    .await;
+    for refusal in refusals(host.url()).await {
+        assert!(refusal.contains("Redis 4 is too old; upgrade it to 5.0"), "{refusal}");
+    }
+}
+
 /// Redis 6.0 has neither `GETEX` nor `SET NX GET`.
 #[tokio::test]
 #[ignore = "needs redis-server"]

@@ -47,6 +47,15 @@ fn one_server_is_reached_from_any_runtime_and_an_ended_one_leaves_no_connection(
 
 #[test]
 #[ignore = "needs redis-server"]
+fn a_runtime_with_no_timers_gets_an_error() {
+    let redis = runtime().block_on(Redis::start());
+    let bare = Builder::new_current_thread().build().unwrap();
+    let error = bare.block_on(RedisStore::connect(redis.url())).unwrap_err();
+    assert!(error.to_string().contains("no timers"), "{error}");
+}
+
+#[test]
+#[ignore = "needs redis-server"]
 fn a_quorum_is_reached_from_any_runtime() {
     let servers = [(); 3].map(|()| runtime().block_on(Redis::start()));
     let (first, handler) = (runtime(), Handler::default());

@@ -16,9 +16,9 @@ async fn passes_the_conformance_suite() {
     conformance::run(connect(redis.url()).await).await;
 }
 
-/// The command that claims. Redis 6.2 lacks `SET NX GET`, and takes a script instead.
+/// The command that claims. Redis before 7.0 lacks `SET NX GET`, and takes a script instead.
 async fn claim_command(redis: &Redis) -> &'static str {
-    if redis.info("redis_version").await.starts_with("6.") { "EVALSHA" } else { "SET" }
+    if redis.info("redis_version").await.starts_with(['5', '6']) { "EVALSHA" } else { "SET" }
 }
 
 #[tokio::test]

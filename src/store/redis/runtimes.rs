@@ -37,9 +37,11 @@ struct Local<T> {
 
 struct Progress<T> {
     connected: OnceLock<Arc<T>>,
-    /// How the latest attempt ended.
-    attempt: watch::Sender<Option<Result<Arc<T>, StoreError>>>,
+    attempt: watch::Receiver<Attempt<T>>,
 }
+
+/// How the latest attempt to connect ended, if one has.
+type Attempt<T> = Option<Result<Arc<T>, StoreError>>;
 
 impl<T: Send + Sync + 'static> PerRuntime<T> {
     /// On each runtime, `connect` is tried until it succeeds.
@@ -76,9 +78,10 @@ impl<T: Send + Sync + 'static> PerRuntime<T> {
     }
 
     async fn attempted(&self, runtime: Id) -> Result<Arc<T>, StoreError> {
-        let mut attempts = self.progress(runtime).attempt.subscribe();
+        let mut attempts = self.progress(runtime).attempt.clone();
         let attempt = attempts.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
-        attempt.unwrap_or_else(|| Err(refused("the Tokio runtime is shutting down")))
+        attempt
+            .unwrap_or_else(|| Err(refused("the Tokio runtime is ending, or has no timers or I/O")))
     }
 
     fn progress(&self, runtime: Id) -> Arc<Progress<T>> {
@@ -87,9 +90,10 @@ impl<T: Send + Sync + 'static> PerRuntime<T> {
             return Arc::clone(known);
         }
         locals.retain(|local| !local.task.has_ended());
-        let progress =
-            Arc::new(Progress { connected: OnceLock::new(), attempt: watch::Sender::new(None) });
-        let task = Task::spawn(keep_trying(Arc::clone(&self.connect), Arc::clone(&progress)));
+        let (attempts, attempt) = watch::channel(None);
+        let progress = Arc::new(Progress { connected: OnceLock::new(), attempt });
+        let connect = Arc::clone(&self.connect);
+        let task = Task::spawn(keep_trying(connect, attempts, Arc::clone(&progress)));
         locals.push(Local { runtime, progress: Arc::clone(&progress), task });
         progress
     }
@@ -101,14 +105,18 @@ fn find<T>(locals: &[Local<T>], runtime: Id) -> Option<&Arc<Progress<T>>> {
     local.map(|local| &local.progress)
 }
 
-async fn keep_trying<T>(connect: Arc<Connect<T>>, progress: Arc<Progress<T>>) {
+async fn keep_trying<T>(
+    connect: Arc<Connect<T>>,
+    attempts: watch::Sender<Attempt<T>>,
+    progress: Arc<Progress<T>>,
+) {
     let mut logged = None;
     let connected = loop {
         let error = match connect().await {
             Ok(connected) => break Arc::new(connected),
             Err(error) => error,
         };
-        progress.attempt.send_replace(Some(Err(error.clone())));
+        attempts.send_replace(Some(Err(error.clone())));
         // A caller that is given this error and drops the store ends the task here, with no warning.
         sleep(RETRY).await;
         if logged.replace(error.to_string()) != Some(error.to_string()) {
@@ -119,7 +127,8 @@ async fn keep_trying<T>(connect: Arc<Connect<T>>, progress: Arc<Progress<T>>) {
         }
     };
     progress.connected.get_or_init(|| Arc::clone(&connected));
-    progress.attempt.send_replace(Some(Ok(connected)));
-    drop(progress);
+    attempts.send_replace(Some(Ok(connected)));
+    // The connections then end with the store, and not only at the next turn of this task.
+    drop((attempts, progress));
     std::future::pending().await
 }
