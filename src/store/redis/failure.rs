@@ -30,8 +30,10 @@ pub(super) fn has_code(reply: &Value, code: &str) -> bool {
     let Value::ServerError(error) = reply else {
         return false;
     };
-    // Redis 6.2 wraps an error from inside a script in a generic one.
-    let wrapped = |text: &str| text.split(' ').any(|word| word.strip_prefix('-') == Some(code));
+    // Before 7.0, Redis wraps an error from inside a script in a generic one.
+    let is_code =
+        |word: &str| word.strip_prefix('-') == Some(code) || (word == code && code == "WRONGTYPE");
+    let wrapped = |text: &str| text.split(' ').any(is_code);
     error.code() == code || (error.code() == "ERR" && error.details().is_some_and(wrapped))
 }
 
