@@ -137,3 +137,20 @@ async fn nothing_that_a_client_sent_or_got_reaches_the_log() {
         assert!(!log.contains(secret), "{}", line_with(secret));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_sweep_warns_of_a_doubt_that_is_about_to_expire_and_its_label_stays_text() {
+    drop(builder());
+    let once = tower_once::OnceLayer::builder(MemoryStore::new(), Scope::cookie("session"));
+    let once = once.label(|_| Some("7\nERROR forged".to_owned())).doubt_retention(100 * SECOND);
+    let once = once.build().unwrap();
+    send(&routes().layer(once.clone()), keyed("/broken")).await;
+    sleep(95 * SECOND).await;
+    once.sweep().await.unwrap();
+    let warning = line_with("a doubt is about to expire");
+    assert!(
+        warning.ends_with(r#"seconds_left=5 path=Some("/broken") label=Some("7\nERROR forged")"#),
+        "{warning}"
+    );
+    assert!(!log().contains(SECRET));
+}

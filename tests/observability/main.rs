@@ -2,6 +2,7 @@
 //!
 //! Each test has a runtime on its own thread, so what a thread records belongs to one test.
 
+mod alerts;
 mod logs;
 #[cfg(feature = "metrics")]
 mod metrics;

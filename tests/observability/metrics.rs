@@ -4,7 +4,7 @@ use metrics::set_default_local_recorder;
 use metrics_util::debugging::{DebugValue, DebuggingRecorder};
 use tokio::time::{sleep, timeout};
 use tower_once::store::MemoryStore;
-use tower_once::{JobFailure, Jobs, LockLayer, OnStoreError, Scope};
+use tower_once::{Doubt, JobFailure, Jobs, LockLayer, OnStoreError, OnceLayer, Resolution, Scope};
 
 use crate::{SECOND, builder, keyed, request, routes, send};
 
@@ -172,5 +172,46 @@ async fn the_lock_and_jobs_count_under_their_own_names() {
     let moves = moves(&recorder);
     for decision in ["job run", "job replay", "job key-missing", "lock run", "lock busy"] {
         assert_eq!(moves.get(&format!("decisions_total {decision}")), Some(&1.0), "{decision}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sweep_counts_doubts_and_gives_the_age_of_the_oldest() {
+    let recorder = DebuggingRecorder::new();
+    let _installed = set_default_local_recorder(&recorder);
+    let reconcile = async |doubt: Doubt| match doubt.key() {
+        Some("paid") => Ok(Resolution::Done(http::Response::default())),
+        Some("unpaid") => Ok(Resolution::NoEffect),
+        _ => Err("cannot tell".into()),
+    };
+    let once = OnceLayer::builder(MemoryStore::new(), Scope::cookie("session"));
+    let once = once.reconcile("charges", reconcile).build().unwrap();
+    for key in ["paid", "unpaid", "unknown"] {
+        send(&routes().layer(once.clone()), request("/broken").header("idempotency-key", key))
+            .await;
+    }
+    sleep(100 * SECOND).await;
+    moves(&recorder);
+
+    once.sweep().await.unwrap();
+    let mut moved = moves(&recorder);
+    moved.retain(|name, by| *by != 0.0 && !name.starts_with("store_"));
+    let expected = [
+        ("doubts once charges", 1.0),
+        ("doubts_found_total", 3.0),
+        ("oldest_doubt_age_seconds once charges", 100.0),
+        ("resolutions_total reconciler done", 1.0),
+        ("resolutions_total reconciler failed", 1.0),
+        ("resolutions_total reconciler no-effect", 1.0),
+        ("sweeps_total ok", 1.0),
+    ];
+    assert_eq!(moved, expected.map(|(name, by)| (name.to_owned(), by)).into());
+
+    let alerts = include_str!("../../docs/alerts.yml");
+    let series = moves(&recorder);
+    for watched in
+        alerts.split("tower_once_").skip(1).filter_map(|rest| rest.split(['{', '[']).next())
+    {
+        assert!(series.keys().any(|name| name.split(' ').next() == Some(watched)), "{watched}");
     }
 }

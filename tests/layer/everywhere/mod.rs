@@ -5,6 +5,7 @@ mod doubt;
 mod duplicates;
 mod locks;
 mod responses;
+mod sweep;
 mod tokens;
 
 use futures_util::future::BoxFuture;
@@ -28,6 +29,7 @@ scenarios![
     locks::a_lock_is_renewed_while_held,
     doubt::a_stale_owner_changes_nothing_after_a_takeover,
     doubt::an_operator_settles_a_run_in_doubt,
+    sweep::another_instance_lists_the_doubts_and_sweeps_them,
     duplicates::a_hundred_keyed_copies_on_two_instances_run_once,
     duplicates::a_hundred_keyless_copies_all_get_the_one_response,
     duplicates::two_users_with_one_key_each_get_their_own,

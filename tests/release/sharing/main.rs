@@ -7,6 +7,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod record;
+mod recovery;
 mod scenarios;
 
 #[path = "../common"]
@@ -31,6 +32,8 @@ macro_rules! on {
             on!(@ $kind,
                 a_new_instance_takes_up_what_an_old_one_left,
                 an_old_instance_takes_up_what_a_new_one_left,
+                an_old_instance_never_finds_a_submit_with_steps_free,
+                an_old_doubt_is_listed_but_only_a_new_one_is_reconciled,
                 both_race_and_each_submit_runs_once
                 $(, $more)*
             );

@@ -6,6 +6,7 @@ use crate::common::cases::{SHORT_LEASE, cases};
 use crate::common::handler::Handler;
 use crate::common::instance::{Submit, Version};
 use crate::common::place::{Kind, Place};
+pub use crate::recovery::*;
 use crate::{NEW, OLD};
 
 const SUBMITS: usize = 12;
