@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 use crate::digest::Digest;
 
 const FORMAT_VERSION: u8 = 1;
+/// Starts what is encrypted. No format, notes or status start with it.
+const SEALED: u8 = 0xff;
 /// No version and record are longer than this.
 const MAX_ENCODED: usize = 96;
 
@@ -121,7 +123,15 @@ impl Record {
 
     /// The record and what follows it, or `None` for a value that this release cannot read.
     pub(crate) fn decode(value: &[u8]) -> Option<(Self, &[u8])> {
-        postcard::take_from_bytes(value.strip_prefix(&[FORMAT_VERSION])?).ok()
+        let (mut record, rest): (Self, _) =
+            postcard::take_from_bytes(value.strip_prefix(&[FORMAT_VERSION])?).ok()?;
+        // A sealed claim hides its lapse from version 0.1, which might run it again.
+        if let State::Pending { submit, .. } = &mut record.state
+            && let Some([SEALED, retention_ms @ ..]) = rest.first_chunk::<9>()
+        {
+            submit.retention_ms = u64::from_be_bytes(*retention_ms);
+        }
+        Some((record, rest))
     }
 }
 

@@ -73,6 +73,8 @@ impl Doubt {
         };
         let downstream = match record.and_then(|record| record.submit()) {
             Some(submit) if by_content => Downstream::by_series(record_id, submit.series),
+            // A job's id leaves its payload out, so that `run` and `run_with` share it.
+            _ if description.method.is_none() => Downstream::by_payload(record_id, None),
             submit => Downstream::by_payload(record_id, submit.and_then(|submit| submit.payload)),
         };
         let started = Duration::from_millis(description.started_at_ms);

@@ -7,6 +7,7 @@
 use std::any::{Any, TypeId};
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -36,6 +37,12 @@ pub(crate) trait Transactor: Send + Sync + 'static {
 
     /// How many transactions this process can have open at a time.
     fn max_open(&self) -> usize;
+
+    /// How long a request may wait for its turn.
+    fn max_wait(&self) -> Duration;
+
+    /// Takes back a claim whose caller has given up. True only if it has not been sent.
+    fn recall(&self, claim: &Write) -> bool;
 
     /// The type behind [`Transaction::connection`].
     fn connection_type(&self) -> TypeId;

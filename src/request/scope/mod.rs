@@ -121,6 +121,26 @@ impl Scope {
         Self { choices: vec![(label, Choice::One(source))] }
     }
 
+    /// The user with this id, if the scope has only one place in which to find them.
+    pub(crate) fn sole<'a>(&'a self, id: &'a str) -> Option<User<'a>> {
+        let [(label, Choice::One(_))] = &self.choices[..] else { return None };
+        Some(User { source: label.into(), id: id.as_bytes().into(), breadth: Breadth::Person })
+    }
+
+    /// Whether any request can have a user with exactly this id.
+    pub(crate) fn can_find(&self, id: &str) -> bool {
+        self.choices.iter().any(|(_, choice)| match choice {
+            Choice::One(Source::Header(_)) if id != id.trim_ascii() => false,
+            Choice::One(source) => {
+                let found = source.take(&mut std::iter::once(id)).ok().flatten();
+                !id.is_empty() && found.as_deref() == Some(id.as_bytes())
+            }
+            Choice::Both(first, second) => id
+                .match_indices('/')
+                .any(|(at, _)| first.can_find(&id[..at]) && second.can_find(&id[at + 1..])),
+        })
+    }
+
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
         self.choices.iter().try_for_each(|(_, choice)| match choice {
             Choice::One(source) => source.check(),

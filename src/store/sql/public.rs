@@ -88,6 +88,14 @@ macro_rules! sql_store {
                     self.0.pool.max_transactions
                 }
 
+                fn max_wait(&self) -> std::time::Duration {
+                    self.0.pool.pool().options().get_acquire_timeout()
+                }
+
+                fn recall(&self, claim: &Write) -> bool {
+                    self.0.claims.leave(claim)
+                }
+
                 fn connection_type(&self) -> std::any::TypeId {
                     std::any::TypeId::of::<<$database as sqlx::Database>::Connection>()
                 }

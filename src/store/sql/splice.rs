@@ -7,6 +7,8 @@ use std::ops::Range;
 
 /// A shorter match is not worth a piece.
 const SHORTEST_COPY: usize = 4;
+/// Sealed values have nothing in common, and a search for each of their bytes would take seconds.
+const MAX_MISSES: usize = 256;
 
 #[derive(Debug, PartialEq)]
 enum Piece {
@@ -30,7 +32,8 @@ fn pieces(old: &[u8], mut new: &[u8]) -> Vec<Piece> {
     while let Some(&byte) = new.first() {
         // The two values have their parts in one order, so the search goes on from the last match.
         let mut starts = (from..old.len()).chain(0..from);
-        let head = new.get(..SHORTEST_COPY);
+        let is_hopeless = matches!(pieces.last(), Some(Piece::New(run)) if run.len() >= MAX_MISSES);
+        let head = new.get(..SHORTEST_COPY).filter(|_| !is_hopeless);
         let taken = match head.and_then(|head| starts.find(|&at| old[at..].starts_with(head))) {
             Some(start) => {
                 let length = old[start..].iter().zip(new).take_while(|(a, b)| a == b).count();
