@@ -11,7 +11,6 @@ pub(super) enum Fault {
     /// The transaction was rolled back or aborted before this statement.
     TransactionGone,
     MissingTable,
-    #[cfg_attr(not(any(feature = "mysql", feature = "postgres")), expect(dead_code))]
     MissingRight,
     /// The server takes no writes, as after a failover has demoted it.
     ReadOnly,
