@@ -49,7 +49,8 @@ pub fn submit_as(app: &Router, user: &str, key: &str) -> impl Future<Output = Re
         let body = String::from_utf8(to_bytes(body, usize::MAX).await.unwrap().into()).unwrap();
         let is_replay = head.headers.contains_key("idempotent-replayed");
         let cause = head.extensions.get::<Rejection>().and_then(Error::source);
-        let cause = cause.map(ToString::to_string).unwrap_or_default();
+        let causes = std::iter::successors(cause, |&cause| cause.source());
+        let cause = Vec::from_iter(causes.map(ToString::to_string)).join(": ");
         Reply { status: head.status, body, is_replay, cause }
     }
 }

@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use sqlx::Pool;
+use sqlx::{Executor, Pool};
 use testbed::Process;
 use tokio::task::block_in_place;
 
@@ -38,13 +38,24 @@ fn wait_until_ready(victim: &mut Process) {
     assert!(block_in_place(|| lines.any(|line| line.unwrap().contains(READY))), "it ended early");
 }
 
+/// Starts the application, and kills it once it has got as far as `plan` says.
+pub fn kill_when_ready(url: &str, plan: &str) {
+    let mut victim = start_victim(url, plan);
+    wait_until_ready(&mut victim);
+    victim.kill();
+}
+
 async fn play_the_victim(plan: &str) {
     let store = SqlStore::new(Pool::connect(&env::var(URL).unwrap()).await.unwrap());
     let layer = once(&store).build().unwrap();
     match plan {
-        "before" => {
-            let app = routes(|run| async move {
+        "before" | "by hand" => {
+            let commits = plan == "by hand";
+            let app = routes(move |run| async move {
                 run.book().await;
+                if commits {
+                    run.tx.lock().await.unwrap().execute("COMMIT").await.unwrap();
+                }
                 println!("{READY}");
                 pending::<()>().await
             });
@@ -80,9 +91,7 @@ async fn a_kill_after_the_commit_is_replayed() {
 
 async fn kill_and_retry(plan: &str, committed: i64) {
     let ledger = Ledger::new(2).await;
-    let mut victim = start_victim(&ledger.database.url, plan);
-    wait_until_ready(&mut victim);
-    victim.kill();
+    kill_when_ready(&ledger.database.url, plan);
     assert_eq!(ledger.bookings().await, committed);
 
     let reply = retry(&ledger.app(just_book), "a").await;

@@ -18,7 +18,11 @@ async fn a_commit_that_is_turned_down_is_not_a_success() {
         }
         run.book().await
     });
-    submit(&app, "a").await.assert_refused("store-unavailable");
+    let first = submit(&app, "a").await;
+    first.assert_refused("commit-refused");
+    assert_eq!(first.status, 500);
+    assert!(!first.body.contains("safe"), "{first:?}");
+    assert!(first.cause.to_lowercase().contains("foreign key"), "{first:?}");
     assert_eq!(ledger.bookings().await, 0);
 
     submit(&app, "a").await.assert_booked("a");

@@ -15,7 +15,7 @@ use tower_http::catch_panic::CatchPanicLayer;
 use tower_once::{OnceLayer, Outcome, Scope, Tx};
 
 use super::ledger::{Gate, Ledger, Run, book, just_book, once, routes};
-use super::{Db, OtherDb, break_the_transaction};
+use super::{OtherDb, break_the_transaction};
 use crate::client::{retry, submit};
 
 scenarios!(
@@ -33,8 +33,6 @@ scenarios!(
     a_response_too_large_to_store_is_committed_once,
     a_client_that_leaves_does_not_stop_the_commit,
     a_swallowed_abort_commits_nothing,
-    a_retry_loop_after_an_abort_commits_nothing,
-    a_rollback_by_the_handler_gets_no_done_record,
     a_nested_begin_is_a_savepoint,
     a_nested_transaction_left_open_is_not_a_success,
     a_tx_kept_past_the_response_cannot_write,
@@ -45,7 +43,7 @@ scenarios!(
 
 /// Makes the first run book and then end as `ending` says. Checks that it leaves nothing and that
 /// a retry books once, and gives the first status.
-async fn first_run_leaves_nothing<F>(
+pub async fn first_run_leaves_nothing<F>(
     ledger: &Ledger,
     ending: impl Fn(Run) -> F + Clone + Send + Sync + 'static,
 ) -> StatusCode
@@ -209,40 +207,6 @@ async fn a_swallowed_abort_commits_nothing() {
         }
     };
     assert_eq!(first_run_leaves_nothing(&ledger, ending).await, 503);
-}
-
-/// sqlx loses count of the open transactions here, and comes to send a real `BEGIN` and `COMMIT`.
-async fn a_retry_loop_after_an_abort_commits_nothing() {
-    let ledger = Ledger::new(1).await;
-    let other = ledger.database.with_counters().await;
-    let ending = move |run: Run| {
-        let other = other.clone();
-        async move {
-            break_the_transaction(&mut run.tx.lock().await.unwrap(), &other).await;
-            // On PostgreSQL only `lock` can stop the loop, as docs/sql.md says.
-            let (locks, tries) = if Db::NAME == "PostgreSQL" { (5, 1) } else { (1, 5) };
-            for _ in 0..locks {
-                let Ok(mut connection) = run.tx.lock().await else { continue };
-                for _ in 0..tries {
-                    if let Ok(mut nested) = connection.begin().await
-                        && book(&mut nested, "later").await.is_ok()
-                    {
-                        let _swallowed = nested.commit().await;
-                    }
-                }
-            }
-            run.booked()
-        }
-    };
-    assert_eq!(first_run_leaves_nothing(&ledger, ending).await, 503);
-}
-
-async fn a_rollback_by_the_handler_gets_no_done_record() {
-    let ending = |run: Run| async move {
-        sqlx::raw_sql("ROLLBACK").execute(&mut *run.tx.lock().await.unwrap()).await.unwrap();
-        run.booked()
-    };
-    assert_eq!(first_run_leaves_nothing(&Ledger::new(1).await, ending).await, 503);
 }
 
 async fn a_nested_begin_is_a_savepoint() {

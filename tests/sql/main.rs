@@ -6,6 +6,7 @@
 #![allow(clippy::duplicate_mod)]
 
 mod client;
+mod log;
 mod mariadb;
 mod postgres;
 mod sqlite;

@@ -12,6 +12,36 @@ type SqlStore = tower_once::store::MySqlStore;
 const BEGIN: &str = "START TRANSACTION";
 /// Snapshot isolation is MariaDB's default from 11.6.
 const UNUSUAL_SESSION: &str = "SET time_zone = '+09:00' /*M!, innodb_snapshot_isolation = ON */";
+/// MySQL's own default needs TLS, or a feature of sqlx that the tests do without.
+const PASSWORD_IS: &str = "IDENTIFIED /*!80000 WITH mysql_native_password */ BY";
+const DEMOTE: &[&str] = &["SET GLOBAL read_only = 1"];
+/// The round trips of a claim: a read and an insert.
+const CLAIM_TRIPS: usize = 2;
+
+const BEFORE_EARLY_ENDS: &str =
+    "CREATE PROCEDURE books() BEGIN INSERT INTO bookings VALUES ('called'); COMMIT; END";
+/// A handler's statements, and the rows that they leave.
+const EARLY_ENDS: &[(&str, i64)] = &[
+    ("CALL books()", 1),
+    ("book; COMMIT", 1),
+    ("book; COMMIT; book", 1),
+    ("book; COMMIT AND CHAIN; book", 1),
+    ("book; COMMIT AND CHAIN; not SQL", 1),
+    ("book; COMMIT RELEASE", 1),
+    ("book; BEGIN", 1),
+    ("book; START TRANSACTION READ WRITE; book", 1),
+    ("book; CREATE TABLE IF NOT EXISTS more (id INT)", 1),
+    ("book; ANALYZE TABLE bookings", 1),
+    ("book; LOCK TABLES bookings READ", 1),
+    ("book; SET autocommit = 1", 1),
+    ("book; SET SESSION TRANSACTION READ WRITE; SET autocommit = 1; book", 2),
+    ("book; ROLLBACK", 0),
+    ("ROLLBACK; book; BEGIN; book; COMMIT", 0),
+    ("ROLLBACK AND CHAIN; book; COMMIT", 1),
+    ("ROLLBACK; START TRANSACTION READ WRITE; book; COMMIT", 1),
+    ("ROLLBACK; SET SESSION TRANSACTION READ WRITE; book; COMMIT", 1),
+    ("ROLLBACK; SET SESSION TRANSACTION READ WRITE; SET autocommit = 1; book", 1),
+];
 
 fn bytes(bytes: &[u8]) -> String {
     format!("x'{}'", hex::encode(bytes))
@@ -25,14 +55,22 @@ macro_rules! scenarios {
     };
 }
 
+#[path = "accounts.rs"]
+mod accounts;
 #[path = "crashes.rs"]
 mod crashes;
 #[path = "database.rs"]
 mod database;
+#[path = "early_ends.rs"]
+mod early_ends;
 #[path = "endings.rs"]
 mod endings;
 #[path = "ledger.rs"]
 mod ledger;
+#[path = "mistakes.rs"]
+mod mistakes;
+#[path = "mysql_sessions.rs"]
+mod mysql_sessions;
 #[path = "network.rs"]
 mod network;
 #[path = "row_locks.rs"]
@@ -41,8 +79,12 @@ mod row_locks;
 mod scans;
 #[path = "sharing.rs"]
 mod sharing;
+#[path = "step_commits.rs"]
+mod step_commits;
 #[path = "stores.rs"]
 mod stores;
+#[path = "traffic.rs"]
+mod traffic;
 
 /// The URL of an empty database, and whatever must be kept for it to last.
 async fn fresh_database() -> (String, Option<tempfile::TempDir>) {

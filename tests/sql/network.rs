@@ -27,7 +27,6 @@ scenarios!(
     another_instance_sees_an_open_transaction_past_its_lease,
     instances_that_race_for_the_claim_never_wait_for_the_winner,
     a_run_that_was_taken_over_while_it_queued_books_nothing,
-    the_claim_hands_its_connection_on_to_the_transaction,
     a_handler_that_waits_before_it_begins_holds_no_connection,
     strict_snapshots_and_another_time_zone_change_nothing,
     calls_that_are_abandoned_at_any_moment_cost_no_connection,
@@ -92,22 +91,6 @@ async fn a_run_that_was_taken_over_while_it_queued_books_nothing() {
     assert!(submit(&ledger.app(just_book), "a").await.is_replay);
     assert_eq!(ledger.bookings().await, 2);
     ledger.assert_pool_is_clean().await;
-}
-
-async fn the_claim_hands_its_connection_on_to_the_transaction() {
-    let ledger = Ledger::new(1).await;
-    let loans = Arc::new(AtomicUsize::new(0));
-    let counter = Arc::clone(&loans);
-    let options = PoolOptions::new().max_connections(1).before_acquire(move |_, _| {
-        counter.fetch_add(1, SeqCst);
-        Box::pin(async { Ok(true) })
-    });
-    let app = instance(&SqlStore::new(options.connect_lazy(&ledger.database.url).unwrap()));
-    for key in (0..50).map(|key| key.to_string()) {
-        tokio::spawn(submit(&app, &key)).await.unwrap().assert_booked(&key);
-    }
-    // Another thread can give the connection back first, which costs only time.
-    assert!(loans.load(SeqCst) < 90, "{loans:?} loans for 50 requests");
 }
 
 async fn a_handler_that_waits_before_it_begins_holds_no_connection() {

@@ -12,6 +12,28 @@ type SqlStore = tower_once::store::PostgresStore;
 const BEGIN: &str = "BEGIN";
 const UNUSUAL_SESSION: &str =
     "SET TIME ZONE 9; SET default_transaction_isolation = 'repeatable read'";
+const PASSWORD_IS: &str = "PASSWORD";
+const DEMOTE: &[&str] =
+    &["ALTER SYSTEM SET default_transaction_read_only = on", "SELECT pg_reload_conf()"];
+/// The round trips of a claim.
+const CLAIM_TRIPS: usize = 1;
+
+const BEFORE_EARLY_ENDS: &str = "CREATE PROCEDURE books() LANGUAGE plpgsql \
+    AS $$ BEGIN INSERT INTO bookings VALUES ('called'); COMMIT; END $$";
+/// A handler's statements, and the rows that they leave.
+const EARLY_ENDS: &[(&str, i64)] = &[
+    ("book; COMMIT", 1),
+    ("book; END; book", 2),
+    ("book; COMMIT; BEGIN; book", 1),
+    ("book; COMMIT AND CHAIN; book", 1),
+    ("book; COMMIT AND CHAIN; not SQL", 1),
+    ("book; ROLLBACK", 0),
+    ("ROLLBACK; book", 1),
+    ("ROLLBACK; CALL books()", 1),
+    ("ROLLBACK; BEGIN; book; COMMIT", 1),
+    ("ROLLBACK; book; BEGIN; not SQL", 1),
+    ("ROLLBACK AND CHAIN; book; COMMIT AND CHAIN", 1),
+];
 
 fn bytes(bytes: &[u8]) -> String {
     format!(r"'\x{}'", hex::encode(bytes))
@@ -25,26 +47,40 @@ macro_rules! scenarios {
     };
 }
 
+#[path = "accounts.rs"]
+mod accounts;
 #[path = "crashes.rs"]
 mod crashes;
 #[path = "database.rs"]
 mod database;
 #[path = "deferred.rs"]
 mod deferred;
+#[path = "early_ends.rs"]
+mod early_ends;
 #[path = "endings.rs"]
 mod endings;
 #[path = "ledger.rs"]
 mod ledger;
+#[path = "mistakes.rs"]
+mod mistakes;
 #[path = "network.rs"]
 mod network;
+#[path = "pgbouncer.rs"]
+mod pgbouncer;
 #[path = "row_locks.rs"]
 mod row_locks;
 #[path = "scans.rs"]
 mod scans;
 #[path = "sharing.rs"]
 mod sharing;
+#[path = "step_commits.rs"]
+mod step_commits;
 #[path = "stores.rs"]
 mod stores;
+#[path = "tenants.rs"]
+mod tenants;
+#[path = "traffic.rs"]
+mod traffic;
 
 /// The URL of an empty database, and whatever must be kept for it to last.
 async fn fresh_database() -> (String, Option<tempfile::TempDir>) {

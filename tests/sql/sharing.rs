@@ -6,7 +6,7 @@ use axum::Router;
 use axum::middleware::map_response;
 use axum::response::Response;
 use futures_util::FutureExt;
-use sqlx::Executor;
+use sqlx::Connection;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tower_once::{LockLayer, Scope};
@@ -205,7 +205,7 @@ async fn only_a_commit_starts_the_cooldown() {
     let app = routes(|run| async move {
         let response = run.book().await;
         if run.number == 0 {
-            run.tx.lock().await.unwrap().execute("ROLLBACK").await.unwrap();
+            std::mem::forget(run.tx.lock().await.unwrap().begin().await.unwrap());
         }
         response
     });

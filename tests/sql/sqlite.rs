@@ -18,6 +18,8 @@ macro_rules! scenarios {
     };
 }
 
+#[path = "commit_hook.rs"]
+mod commit_hook;
 #[path = "crashes.rs"]
 mod crashes;
 #[path = "database.rs"]
@@ -30,10 +32,14 @@ mod endings;
 mod in_memory;
 #[path = "ledger.rs"]
 mod ledger;
+#[path = "mistakes.rs"]
+mod mistakes;
 #[path = "scans.rs"]
 mod scans;
 #[path = "sharing.rs"]
 mod sharing;
+#[path = "step_commits.rs"]
+mod step_commits;
 #[path = "stores.rs"]
 mod stores;
 

@@ -9,11 +9,13 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 type Trap = Arc<Mutex<Option<(&'static str, oneshot::Sender<Caught>)>>>;
+type Sent = Arc<Mutex<Vec<String>>>;
 
 pub struct Tap {
     /// The database's URL, by way of the proxy.
     pub url: String,
     trap: Trap,
+    sent: Sent,
     _listener: JoinSet<()>,
 }
 
@@ -29,16 +31,21 @@ impl Tap {
         let address = url.split(['@', '/']).nth(3).unwrap().to_owned();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = url.replace(&address, &listener.local_addr().unwrap().to_string());
-        let trap = Trap::default();
-        let shared = Arc::clone(&trap);
+        let (trap, sent) = (Trap::default(), Sent::default());
+        let shared = (Arc::clone(&trap), Arc::clone(&sent));
         let accept = async move {
             let mut relays = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
                 let server = TcpStream::connect(&address).await.unwrap();
-                relays.spawn(relay(client, server, Arc::clone(&shared)));
+                relays.spawn(relay(client, server, shared.clone()));
             }
         };
-        Self { url, trap, _listener: JoinSet::from_iter([accept]) }
+        Self { url, trap, sent, _listener: JoinSet::from_iter([accept]) }
+    }
+
+    /// What clients have sent since the last call, one text for each write.
+    pub fn take_sent(&self) -> Vec<String> {
+        std::mem::take(&mut self.sent.lock().unwrap())
     }
 
     /// Catches the next statement that holds `text`.
@@ -61,11 +68,15 @@ impl Caught {
     /// Lets the statement through, late, and relays the rest.
     pub async fn release(mut self) {
         self.server.write_all(&self.statement).await.unwrap();
-        tokio::spawn(relay(self.client, self.server, Trap::default()));
+        tokio::spawn(relay(self.client, self.server, Default::default()));
     }
 }
 
-async fn relay(mut client: TcpStream, mut server: TcpStream, trap: Trap) -> std::io::Result<()> {
+async fn relay(
+    mut client: TcpStream,
+    mut server: TcpStream,
+    (trap, record): (Trap, Sent),
+) -> std::io::Result<()> {
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     let (mut sent, mut answered) = (vec![0; 1 << 16], vec![0; 1 << 16]);
@@ -82,6 +93,7 @@ async fn relay(mut client: TcpStream, mut server: TcpStream, trap: Trap) -> std:
                 if statement.is_empty() {
                     return Ok(());
                 }
+                record.lock().unwrap().push(text.into_owned());
                 server.write_all(statement).await?;
             }
             length = server.read(&mut answered) => match length? {
