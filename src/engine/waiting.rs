@@ -1,10 +1,10 @@
 //! Duplicates that wait. They queue for their record, and only the first asks the store.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use dashmap::DashMap;
 use tokio::sync::{Mutex, Notify, OwnedMutexGuard};
 use tokio::time::{Instant, timeout_at};
 
@@ -13,6 +13,7 @@ use super::terms::Terms;
 use crate::digest::Digest;
 use crate::{RecordId, telemetry};
 
+const SHARDS: usize = 32;
 const FIRST_POLL: Duration = Duration::from_millis(10);
 const SLOWEST_POLL: Duration = Duration::from_millis(100);
 
@@ -24,7 +25,7 @@ pub(crate) type BeforeWaiting<'a> = &'a mut (dyn FnMut() + Send);
 
 #[derive(Default)]
 pub(super) struct Queues {
-    queues: DashMap<QueueKey, Arc<Queue>>,
+    shards: [parking_lot::Mutex<HashMap<QueueKey, Arc<Queue>>>; SHARDS],
     places: AtomicUsize,
     waiters: AtomicUsize,
 }
@@ -36,7 +37,7 @@ struct Queue {
     /// The last verdict, which is also that of everybody who was here when it came.
     verdict: parking_lot::Mutex<Option<Verdict>>,
     judged: Notify,
-    /// Changed only under the map's lock.
+    /// Changed only under its shard's lock.
     places: AtomicUsize,
     settled: Notify,
 }
@@ -53,14 +54,19 @@ pub(super) struct Place<'a> {
 }
 
 impl Queues {
+    fn shard(&self, (id, _): &QueueKey) -> &parking_lot::Mutex<HashMap<QueueKey, Arc<Queue>>> {
+        &self.shards[usize::from(id.as_bytes()[31]) % SHARDS]
+    }
+
     pub(super) fn join(&self, key: QueueKey, terms: &Terms) -> Place<'_> {
         self.places.fetch_add(1, Ordering::SeqCst);
-        let queue = self.queues.entry(key).or_default();
+        let mut shard = self.shard(&key).lock();
+        let queue = shard.entry(key).or_default();
         queue.places.fetch_add(1, Ordering::Relaxed);
         Place {
             queues: self,
             key,
-            queue: Arc::clone(&queue),
+            queue: Arc::clone(queue),
             deadline: Instant::now() + terms.wait,
             max_waiters: terms.limits.max_waiters,
             pause: FIRST_POLL,
@@ -70,7 +76,7 @@ impl Queues {
 
     pub(super) fn wake(&self, key: QueueKey) {
         if self.places.load(Ordering::SeqCst) > 0
-            && let Some(queue) = self.queues.get(&key)
+            && let Some(queue) = self.shard(&key).lock().get(&key)
         {
             queue.settled.notify_one();
         }
@@ -138,9 +144,10 @@ impl Drop for Place<'_> {
             self.queues.waiters.fetch_sub(1, Ordering::Relaxed);
             telemetry::step(telemetry::WAITERS, -1.0);
         }
-        let is_last =
-            |_: &QueueKey, queue: &Arc<Queue>| queue.places.fetch_sub(1, Ordering::Relaxed) == 1;
-        self.queues.queues.remove_if(&self.key, is_last);
+        let mut shard = self.queues.shard(&self.key).lock();
+        if self.queue.places.fetch_sub(1, Ordering::Relaxed) == 1 {
+            shard.remove(&self.key);
+        }
         self.queues.places.fetch_sub(1, Ordering::SeqCst);
     }
 }

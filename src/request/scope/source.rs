@@ -3,7 +3,6 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use cookie::Cookie;
 use http::HeaderName;
 use http::header::{COOKIE, HOST};
 use http::request::Parts;
@@ -51,10 +50,14 @@ impl Source {
                 // Split as bytes, so that another cookie's bad encoding does not hide this one.
                 let lines = head.headers.get_all(COOKIE).iter();
                 let pairs = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
-                let cookies =
-                    pairs.filter_map(|pair| Cookie::parse(str::from_utf8(pair).ok()?).ok());
-                let named = cookies.filter(|cookie| cookie.name() == name);
-                only(named.map(|cookie| cookie.value_trimmed().as_bytes().to_vec().into()))
+                let pairs = pairs.filter_map(|pair| str::from_utf8(pair).ok()?.split_once('='));
+                // Only ASCII space is cut from a name's start, or `__Host-` could be forged.
+                let named = pairs.filter(|(found, _)| found.trim_ascii_start().trim_end() == name);
+                only(named.map(|(_, value)| {
+                    let value = value.trim();
+                    let unquoted = value.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+                    unquoted.unwrap_or(value).as_bytes().into()
+                }))
             }
             Self::Host => {
                 // HTTP/2 has it in the URI. With both, there is no telling which the app reads.
