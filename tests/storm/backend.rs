@@ -1,49 +1,45 @@
 //! The store's servers, what is done to them, and the ledger of effects.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use sqlx::{Connection, MySqlConnection, PgConnection};
 use testbed::{MariaDb, Postgres, Proxy, Sentinel};
 use tokio::time::sleep;
 
+use crate::ledger::{Effect, Ledger};
 use crate::server::STORE_TIMEOUT;
 
-pub const LEDGER_FILE: &str = "ledger";
 /// With no unique key, so that a second run shows as a second row.
-const CREATE_LEDGER: &str = "CREATE TABLE ledger (submit BIGINT NOT NULL, receipt BIGINT NOT NULL)";
-const READ_LEDGER: &str = "SELECT submit, receipt FROM ledger";
+const CREATE_LEDGER: &str =
+    "CREATE TABLE ledger (submit BIGINT NOT NULL, kind BIGINT NOT NULL, receipt BIGINT NOT NULL)";
+const READ_LEDGER: &str = "SELECT submit, kind, receipt FROM ledger";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Mode {
+pub enum Store {
     Redis,
     MariaDb,
     Postgres,
 }
 
 pub enum Backend {
-    Redis(Sentinel, PathBuf),
+    Redis(Sentinel),
     MariaDb(MariaDb, Proxy),
     Postgres(Postgres, Proxy),
 }
 
 impl Backend {
-    pub async fn start(mode: Mode, directory: &Path) -> Self {
-        match mode {
-            Mode::Redis => {
-                let ledger = directory.join(LEDGER_FILE);
-                fs::write(&ledger, "").unwrap();
-                Self::Redis(Sentinel::start().await, ledger)
-            }
-            Mode::MariaDb => {
+    pub async fn start(store: Store) -> Self {
+        match store {
+            Store::Redis => Self::Redis(Sentinel::start().await),
+            Store::MariaDb => {
                 let server = MariaDb::start().await;
                 let mut connection = MySqlConnection::connect(&server.url()).await.unwrap();
                 sqlx::query(CREATE_LEDGER).execute(&mut connection).await.unwrap();
                 let proxy = Proxy::start(server.port()).await;
                 Self::MariaDb(server, proxy)
             }
-            Mode::Postgres => {
+            Store::Postgres => {
                 let server = Postgres::start().await;
                 let mut connection = PgConnection::connect(&server.url()).await.unwrap();
                 sqlx::query(CREATE_LEDGER).execute(&mut connection).await.unwrap();
@@ -55,7 +51,7 @@ impl Backend {
 
     pub fn urls(&self) -> Vec<String> {
         let (url, port, proxy) = match self {
-            Self::Redis(group, _) => return group.urls(),
+            Self::Redis(group) => return group.urls(),
             Self::MariaDb(server, proxy) => (server.url(), server.port(), proxy),
             Self::Postgres(server, proxy) => (server.url(), server.port(), proxy),
         };
@@ -65,7 +61,7 @@ impl Backend {
     /// Cuts the servers off from the store, with calls under way.
     pub async fn cut_connections(&self) {
         match self {
-            Self::Redis(group, _) => {
+            Self::Redis(group) => {
                 group.primary().run(&["CLIENT", "KILL", "TYPE", "normal"]).await;
             }
             Self::MariaDb(_, proxy) | Self::Postgres(_, proxy) => {
@@ -80,7 +76,7 @@ impl Backend {
     pub async fn stall(&self) {
         let time = STORE_TIMEOUT + Duration::from_millis(150);
         match self {
-            Self::Redis(group, _) => {
+            Self::Redis(group) => {
                 group.primary().freeze();
                 sleep(time).await;
                 group.primary().thaw();
@@ -96,21 +92,17 @@ impl Backend {
     /// Kills the store's server. Redis has a planned failover in every second `round` instead.
     pub async fn fail(&mut self, round: u64) {
         match self {
-            Self::Redis(group, _) if round.is_multiple_of(2) => group.kill_primary().await,
-            Self::Redis(group, _) => group.fail_over().await,
+            Self::Redis(group) if round.is_multiple_of(2) => group.kill_primary().await,
+            Self::Redis(group) => group.fail_over().await,
             Self::MariaDb(server, _) => server.restart().await,
             Self::Postgres(server, _) => server.restart().await,
         }
     }
 
-    /// The submit and the receipt of every effect.
-    pub async fn effects(&self) -> Vec<(i64, i64)> {
-        match self {
-            Self::Redis(_, ledger) => {
-                let number = |text: &str| text.trim().parse().unwrap();
-                let effect = |line: &str| (number(&line[..15]), number(&line[15..]));
-                fs::read_to_string(ledger).unwrap().lines().map(effect).collect()
-            }
+    /// Those in the ledger's table, and in its file in `directory`.
+    pub async fn effects(&self, directory: &Path) -> Vec<Effect> {
+        let rows: Vec<(i64, i64, i64)> = match self {
+            Self::Redis(_) => Vec::new(),
             Self::MariaDb(server, _) => {
                 let mut connection = MySqlConnection::connect(&server.url()).await.unwrap();
                 sqlx::query_as(READ_LEDGER).fetch_all(&mut connection).await.unwrap()
@@ -119,6 +111,7 @@ impl Backend {
                 let mut connection = PgConnection::connect(&server.url()).await.unwrap();
                 sqlx::query_as(READ_LEDGER).fetch_all(&mut connection).await.unwrap()
             }
-        }
+        };
+        rows.into_iter().map(Effect::from_row).chain(Ledger::read(directory)).collect()
     }
 }

@@ -1,4 +1,5 @@
-//! Clients that retry, double-send, and come back to submits that are long done.
+//! Clients that retry, double-send, and come back to submits that are long done, and some that
+//! never retry.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,17 +16,29 @@ use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::Handler;
 use crate::fleet::{Ports, SERVERS};
+use crate::server::GRACE;
 
 const CLIENTS: usize = 64;
 /// Shorter than a long pause, so that a retry meets the paused server's claim.
 const PATIENCE: Duration = Duration::from_secs(1);
 const GIVE_UP: Duration = Duration::from_secs(120);
 
-/// The different successes that a submit got. With none, it ended in doubt.
+/// What a client knows of its submit.
 pub struct Heard {
     pub submit: i64,
+    /// The different successes that it got. With none, it ended in doubt or its client left.
     pub receipts: Vec<i64>,
+    /// The oldest release that was running when it was first sent.
+    pub release: u64,
+    /// It was under way during a deploy, so a release may have found a step that it lacks.
+    pub met_a_deploy: bool,
+}
+
+/// Where there is a reconciler, these submits are sent once, whatever comes of it.
+pub fn never_retries(submit: i64) -> bool {
+    submit % 5 == 0
 }
 
 enum Answer {
@@ -40,20 +53,26 @@ pub struct Clients {
     pub answers: Mutex<BTreeMap<String, u64>>,
     http: Client<HttpConnector, String>,
     ports: Ports,
+    handler: Handler,
     submits: AtomicI64,
+    deploys_begun: AtomicU64,
+    deploys_ended: AtomicU64,
     hang_up: Notify,
     stopped: AtomicBool,
 }
 
 impl Clients {
-    pub fn new(ports: Ports) -> Self {
+    pub fn new(ports: Ports, handler: Handler) -> Self {
         Self {
             requests: 0.into(),
             successes: 0.into(),
             answers: Mutex::default(),
             http: Client::builder(TokioExecutor::new()).build_http(),
             ports,
+            handler,
             submits: 0.into(),
+            deploys_begun: 0.into(),
+            deploys_ended: 0.into(),
             hang_up: Notify::new(),
             stopped: false.into(),
         }
@@ -62,6 +81,18 @@ impl Clients {
     /// Closes the connection of every request under way.
     pub fn hang_up(&self) {
         self.hang_up.notify_waiters();
+    }
+
+    pub async fn during_deploy(&self, deploy: impl Future<Output = ()>) {
+        self.deploys_begun.fetch_add(1, Relaxed);
+        deploy.await;
+        self.deploys_ended.fetch_add(1, Relaxed);
+    }
+
+    pub fn new_submit(&self) -> Heard {
+        let (submit, release) =
+            (self.submits.fetch_add(1, Relaxed), self.deploys_ended.load(Relaxed));
+        Heard { submit, receipts: vec![], release, met_a_deploy: false }
     }
 
     /// Lets each client finish its submit, and start no other.
@@ -75,10 +106,18 @@ impl Clients {
     }
 
     async fn client(self: Arc<Self>) -> Vec<Heard> {
-        let mut history = Vec::new();
+        let (mut history, mut left) = (Vec::new(), Vec::new());
         while !self.stopped.load(Relaxed) {
-            let mut heard = Heard { submit: self.submits.fetch_add(1, Relaxed), receipts: vec![] };
+            let mut heard = self.new_submit();
+            if self.handler != Handler::Plain && never_retries(heard.submit) {
+                if let Answer::Success(receipt) = self.send(heard.submit).await {
+                    heard.receipts.push(receipt);
+                }
+                left.push(heard);
+                continue;
+            }
             self.insist(&mut heard).await;
+            heard.met_a_deploy = self.deploys_begun.load(Relaxed) > heard.release;
             history.push(heard);
             // A recent record is the one that a failover could lose.
             if rand::random_ratio(1, 3) {
@@ -86,11 +125,12 @@ impl Clients {
                 self.insist(&mut history[recent]).await;
             }
         }
+        history.extend(left);
         history
     }
 
     /// Sends a submit until it has a final answer.
-    async fn insist(&self, heard: &mut Heard) {
+    pub async fn insist(&self, heard: &mut Heard) {
         let (began, submit) = (Instant::now(), heard.submit);
         let mut pause = Duration::from_millis(5);
         loop {
@@ -135,8 +175,15 @@ impl Clients {
             .body(submit.to_string());
         let (head, body) = self.http.request(request.unwrap()).await.ok()?.into_parts();
         let body = body.collect().await.ok()?.to_bytes();
+        let retry_after = head.headers.get("retry-after");
+        let retry_after = retry_after.map(|seconds| seconds.to_str().unwrap().parse().unwrap());
+        let may_settle = retry_after.map(Duration::from_secs).is_some_and(|pause| {
+            // With steps, a whole grace says that the submit now waits for the sweep or a deploy.
+            self.handler != Handler::Steps || pause < GRACE
+        });
         let (name, answer) = match head.headers.get("once-code").map(|code| code.to_str().unwrap())
         {
+            Some("in-doubt") if may_settle => ("in-doubt, retried", Answer::TryAgain),
             Some(code @ "in-doubt") => (code, Answer::InDoubt),
             Some(code @ ("in-flight" | "store-unavailable")) => (code, Answer::TryAgain),
             Some(code) => panic!("submit {submit} was refused as {code}"),

@@ -1,16 +1,16 @@
-//! The three server processes, and what is done to them.
+//! The three server processes and the provider, and what is done to the servers.
 
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::fs;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::time::Duration;
-use std::{env, fs};
 
-use testbed::{Process, eventually};
+use testbed::Process;
 use tokio::time::sleep;
 
-use crate::server::Setup;
+use crate::Storm;
+use crate::child::Setup;
 
 pub const SERVERS: usize = 3;
 
@@ -18,22 +18,22 @@ pub const SERVERS: usize = 3;
 pub type Ports = Arc<[AtomicU16; SERVERS]>;
 
 pub struct Fleet {
-    test: &'static str,
-    urls: Vec<String>,
-    directory: PathBuf,
+    storm: Storm,
+    pub setup: Setup,
     ports: Ports,
-    /// The first is never killed, so that a leak has the whole run to show.
+    /// Only a deploy ends the first, so that a leak has time to show.
     servers: Vec<Process>,
+    _provider: Process,
 }
 
 impl Fleet {
-    pub async fn start(test: &'static str, urls: Vec<String>, directory: &Path) -> Self {
-        let directory = directory.to_owned();
-        let mut fleet = Self { test, urls, directory, ports: Ports::default(), servers: vec![] };
-        for number in 0..SERVERS {
-            let server = fleet.launch(number).await;
-            fleet.servers.push(server);
-        }
+    pub async fn start(storm: Storm, urls: Vec<String>, directory: &Path) -> Self {
+        let setup = Setup { urls, directory: directory.to_owned(), ..Setup::default() };
+        let (_provider, provider_port) =
+            Setup { is_provider: true, ..setup.clone() }.launch(storm).await;
+        let setup = Setup { provider_port, ..setup };
+        let mut fleet = Self { storm, setup, ports: Ports::default(), servers: vec![], _provider };
+        fleet.start_servers().await;
         fleet
     }
 
@@ -41,11 +41,27 @@ impl Fleet {
         Arc::clone(&self.ports)
     }
 
+    pub async fn start_servers(&mut self) {
+        for number in 0..SERVERS {
+            let server = self.launch(number).await;
+            self.servers.push(server);
+        }
+    }
+
+    pub fn kill_servers(&mut self) {
+        self.servers.clear();
+    }
+
     pub async fn kill_one(&mut self) {
-        let number = rand::random_range(1..SERVERS);
-        self.ports[number].store(0, Relaxed);
-        self.servers[number].kill();
-        self.servers[number] = self.launch(number).await;
+        self.replace(rand::random_range(1..SERVERS)).await;
+    }
+
+    /// Replaces the servers with the next release one by one, with requests under way.
+    pub async fn deploy(&mut self) {
+        self.setup.release += 1;
+        for number in 0..SERVERS {
+            self.replace(number).await;
+        }
     }
 
     pub async fn pause_one(&self, time: Duration) {
@@ -55,6 +71,10 @@ impl Fleet {
         server.signal("CONT");
     }
 
+    pub fn resume_all(&self) {
+        self.servers.iter().for_each(|server| server.signal("CONT"));
+    }
+
     /// Its resident memory, less the program's own pages.
     pub fn survivor_memory_kib(&self) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.servers[0].id())).unwrap();
@@ -62,15 +82,15 @@ impl Fleet {
         line.expect("the server is alive").trim_end_matches("kB").trim().parse().unwrap()
     }
 
+    async fn replace(&mut self, number: usize) {
+        self.ports[number].store(0, Relaxed);
+        self.servers[number].kill();
+        self.servers[number] = self.launch(number).await;
+    }
+
     async fn launch(&self, number: usize) -> Process {
-        let setup = Setup { urls: self.urls.clone(), port_file: self.directory.join("port") };
-        fs::write(&setup.port_file, "").unwrap();
-        let mut command = Command::new(env::current_exe().unwrap());
-        command.args([self.test, "--exact", "--ignored", "--nocapture"]).stdout(Stdio::null());
-        setup.pass_to(&mut command);
-        let server = Process::start(&mut command);
-        let port = || async { fs::read_to_string(&setup.port_file).ok()?.parse().ok() };
-        self.ports[number].store(eventually("the server listens", port).await, Relaxed);
+        let (server, port) = self.setup.launch(self.storm).await;
+        self.ports[number].store(port, Relaxed);
         server
     }
 }

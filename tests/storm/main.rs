@@ -3,73 +3,108 @@
 //! `scripts/storm` makes a full run, through `STORM_REQUESTS` and `STORM_FAULTS`.
 #![cfg(all(feature = "axum", feature = "redis-sentinel", feature = "mysql", feature = "postgres"))]
 
+mod audit;
 mod backend;
+mod charges;
+mod child;
 mod clients;
 mod fleet;
+mod ledger;
+mod limit;
+mod payments;
+mod provider;
 mod server;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::sync::Mutex;
+use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
-use crate::backend::{Backend, Mode};
+use crate::audit::Effects;
+use crate::backend::{Backend, Store};
 use crate::clients::{Clients, Heard};
 use crate::fleet::Fleet;
+use crate::provider::Provider;
 
-/// What an allocator may add to a server's memory without anything having leaked.
-const MEMORY_SLACK_KIB: u64 = 4096;
 /// Each storm can keep a small machine busy by itself.
 static ONE_AT_A_TIME: Mutex<()> = Mutex::const_new(());
 
-#[tokio::test]
-#[ignore = "needs redis-server"]
-async fn no_effect_twice_on_redis() {
-    storm(Mode::Redis, "no_effect_twice_on_redis").await;
+#[derive(Clone, Copy)]
+struct Storm {
+    test: &'static str,
+    handler: Handler,
+    store: Store,
 }
 
-#[tokio::test]
-#[ignore = "needs mariadbd"]
-async fn exactly_once_on_mariadb() {
-    storm(Mode::MariaDb, "exactly_once_on_mariadb").await;
+#[derive(Clone, Copy, PartialEq)]
+enum Handler {
+    /// One effect and no reconciler. On SQL it is transactional.
+    Plain,
+    Reconciled,
+    Steps,
+    PausedTooLong,
 }
 
-#[tokio::test]
-#[ignore = "needs postgres"]
-async fn exactly_once_on_postgres() {
-    storm(Mode::Postgres, "exactly_once_on_postgres").await;
+macro_rules! storms {
+    ($($test:ident: $handler:ident on $store:ident, $needs:literal;)*) => {$(
+        #[tokio::test]
+        #[ignore = $needs]
+        async fn $test() {
+            let (handler, store) = (Handler::$handler, Store::$store);
+            run(Storm { test: stringify!($test), handler, store }).await;
+        }
+    )*};
+}
+
+storms! {
+    no_effect_twice_on_redis: Plain on Redis, "needs redis-server";
+    exactly_once_on_mariadb: Plain on MariaDb, "needs mariadbd";
+    exactly_once_on_postgres: Plain on Postgres, "needs postgres";
+    doubts_settle_themselves_on_redis: Reconciled on Redis, "needs redis-server";
+    steps_finish_on_redis: Steps on Redis, "needs redis-server";
+    steps_finish_on_mariadb: Steps on MariaDb, "needs mariadbd";
+    steps_finish_on_postgres: Steps on Postgres, "needs postgres";
+    a_pause_past_the_grace_repeats_an_effect: PausedTooLong on Redis, "needs redis-server";
 }
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().expect("a whole number"))
 }
 
-/// A server is this program again, running the same `test` with a setup in its environment.
-async fn storm(mode: Mode, test: &'static str) {
-    if let Some(setup) = server::Setup::from_environment() {
-        return server::serve(mode, setup).await;
-    }
-    let _turn = ONE_AT_A_TIME.lock().await;
-    let (requests, faults) = (setting("STORM_REQUESTS", 3000), setting("STORM_FAULTS", 10));
-    let directory = tempfile::tempdir().unwrap();
-    let mut backend = Backend::start(mode, directory.path()).await;
-    let mut fleet = Fleet::start(test, backend.urls(), directory.path()).await;
-    let clients = Arc::new(Clients::new(fleet.ports()));
-    let began = Instant::now();
-    let load = tokio::spawn(Arc::clone(&clients).run());
+fn requests() -> u64 {
+    setting("STORM_REQUESTS", 3000)
+}
 
+async fn run(storm: Storm) {
+    if let Some(setup) = child::Setup::from_environment() {
+        return setup.serve(storm).await;
+    }
+    let turn = ONE_AT_A_TIME.lock().await;
+    let directory = tempfile::tempdir().unwrap();
+    let mut backend = Backend::start(storm.store).await;
+    let mut fleet = Fleet::start(storm, backend.urls(), directory.path()).await;
+    let clients = Arc::new(Clients::new(fleet.ports(), storm.handler));
+    if storm.handler == Handler::PausedTooLong {
+        drop(turn);
+        return limit::show(&fleet, &clients).await;
+    }
+
+    let (began, faults) = (Instant::now(), setting("STORM_FAULTS", 10));
+    let mut load = tokio::spawn(Arc::clone(&clients).run());
     let mut memory = Vec::new();
     for fault in 0..=faults {
         // Each fault meets traffic, and they are spread over the whole run.
-        let due = (requests * (fault + 1) / (faults + 1)).max(clients.requests.load(Relaxed) + 100);
-        let served = clients.successes.load(Relaxed);
-        while clients.requests.load(Relaxed) < due || clients.successes.load(Relaxed) < served + 20
-        {
-            assert!(!load.is_finished(), "the clients failed: {:?}", load.await.err());
-            sleep(Duration::from_millis(10)).await;
+        traffic(&clients, &mut load, requests() * (fault + 1) / (faults + 1)).await;
+        // Early enough that the last release has most of the run in which to show a leak.
+        for release in [payments::ADDS_A_STEP, payments::RENAMES_A_STEP] {
+            if storm.handler == Handler::Steps && fault == faults * release / 5 {
+                clients.during_deploy(fleet.deploy()).await;
+                traffic(&clients, &mut load, 0).await;
+                memory.clear();
+            }
         }
         memory.push(fleet.survivor_memory_kib());
         match fault % 10 {
@@ -84,41 +119,44 @@ async fn storm(mode: Mode, test: &'static str) {
         }
     }
     clients.stop();
+    // What remains is mostly waiting for leases and the grace.
+    drop(turn);
     let heard = load.await.unwrap();
-    let elapsed = began.elapsed();
-    drop(fleet);
 
-    println!("{mode:?}: {:?} requests and {faults} faults in {elapsed:.0?}", clients.requests);
+    let (test, elapsed) = (storm.test, began.elapsed());
+    println!("{test}: {:?} requests and {faults} faults in {elapsed:.0?}", clients.requests);
     println!("answers: {:?}", clients.answers.lock());
-    audit(mode, &heard, backend.effects().await);
-    check_memory(&memory);
+    if storm.handler == Handler::Plain {
+        drop(fleet);
+        let effects = Effects::checked(backend.effects(directory.path()).await, &heard);
+        audit::plain(storm.store, &heard, &effects);
+    } else {
+        audit_recovery(storm, &backend, fleet, &heard).await;
+    }
+    audit::memory(&memory);
 }
 
-fn audit(mode: Mode, heard: &[Heard], effects: Vec<(i64, i64)>) {
-    let mut ledger = HashMap::new();
-    for (submit, receipt) in effects {
-        assert_eq!(ledger.insert(submit, receipt), None, "submit {submit} took effect twice");
+/// Waits until `requests` have been sent in all, and some more have been served.
+async fn traffic(clients: &Clients, load: &mut JoinHandle<Vec<Heard>>, requests: u64) {
+    let due = requests.max(clients.requests.load(Relaxed) + 100);
+    let served = clients.successes.load(Relaxed);
+    while clients.requests.load(Relaxed) < due || clients.successes.load(Relaxed) < served + 20 {
+        assert!(!load.is_finished(), "the clients failed: {:?}", load.await.err());
+        sleep(Duration::from_millis(10)).await;
     }
-    for Heard { submit, receipts } in heard {
-        assert!(receipts.len() <= 1, "submit {submit} had different successes: {receipts:?}");
-        if let Some(receipt) = receipts.first() {
-            assert_eq!(ledger.get(submit), Some(receipt), "submit {submit} lacks its effect");
-        }
-    }
-    let in_doubt: Vec<_> = heard.iter().filter(|heard| heard.receipts.is_empty()).collect();
-    let took_effect = in_doubt.iter().filter(|heard| ledger.contains_key(&heard.submit)).count();
-    let (submits, in_doubt) = (heard.len(), in_doubt.len());
-    println!("{submits} submits, {} effects, none twice and none missing", ledger.len());
-    println!("{in_doubt} ended in doubt, of which {took_effect} took effect");
-    assert_eq!(ledger.len(), submits - in_doubt + took_effect, "an effect has no submit");
-    assert!(mode == Mode::Redis || in_doubt == 0, "a transactional submit ended in doubt");
 }
 
-/// The first half of the run warms up, and the second must add next to nothing.
-fn check_memory(samples: &[u64]) {
-    let (early, late) = samples.split_at(samples.len().div_ceil(2));
-    let early = *early.iter().max().unwrap();
-    let late = late.iter().max().copied().unwrap_or(early);
-    println!("server memory: at most {early} KiB in the first half, {late} KiB in the second");
-    assert!(late <= early + MEMORY_SLACK_KIB, "the server's memory grows");
+async fn audit_recovery(storm: Storm, backend: &Backend, mut fleet: Fleet, heard: &[Heard]) {
+    let observer = server::observer(storm.store, &backend.urls()).await;
+    let renamed = audit::settle(&mut fleet, &observer).await;
+    let counts = Provider::at(fleet.setup.provider_port).report().await;
+    println!("provider: {counts:?}");
+    let effects = Effects::checked(backend.effects(&fleet.setup.directory).await, heard);
+    if storm.handler == Handler::Steps {
+        audit::steps(&observer, heard, &effects, &renamed).await;
+    } else {
+        audit::reconciled(&observer, heard, &effects).await;
+    }
+    let settled = [charges::FOUND, payments::FINISHED, payments::UNDONE];
+    assert!(settled.iter().any(|event| counts.contains_key(*event)), "no doubt was reconciled");
 }
