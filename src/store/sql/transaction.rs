@@ -21,7 +21,7 @@ use crate::store::{StoreError, StoreErrorKind, Write, Written};
 
 /// How long to look for the marker after a connection has broken. The server may well be down,
 /// and a marker that is missed here still keeps the record from being freed.
-const MARKER_PATIENCE: Duration = Duration::from_millis(500);
+const MARKER_PATIENCE: Duration = Duration::from_secs(3);
 /// Each savepoint that a handler drops can leave one error for the next statement to meet.
 const MOST_STALE_ERRORS: usize = 64;
 
