@@ -105,8 +105,18 @@ impl Run {
             early_end = rolled_back.err().filter(|error| self.note_early_end(error));
         }
         release(locks, early_end.is_some() || self.has_effect_begun()).await;
-        self.settle(if early_end.is_some() { Ending::Unknown } else { ending }).await;
-        early_end.map_or(Ok(()), |error| Err(error.into_cause()))
+        if let Some(error) = early_end {
+            self.settle(Ending::Unknown).await;
+            return Err(error.into_cause());
+        }
+        match self.write_ending(ending).await {
+            Some(Settled::Marked) => {
+                let message = "the transaction was committed behind the layer's back";
+                tracing::error!("{message}");
+                Err(StoreError::new(StoreErrorKind::Uncertain, message))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Ends a run that has begun a step. `answer` is the handler's, if it is of a kind that can

@@ -7,6 +7,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use pin_project_lite::pin_project;
@@ -96,12 +97,18 @@ impl Run {
 
     /// Writes how the run ended, and goes on in the background if the store fails. A lock inside a
     /// transaction leaves that to the transaction's end. Returns whether it is known to be stored.
-    pub(crate) async fn settle(mut self, ending: Ending) -> bool {
+    pub(crate) fn settle(self, ending: Ending) -> impl Future<Output = bool> {
+        let is_stored = |settled| matches!(settled, Some(Settled::AsAsked | Settled::DoneEarlier));
+        self.write_ending(ending).map(is_stored)
+    }
+
+    /// As [`settle`](Self::settle), but gives what was found.
+    pub(super) async fn write_ending(mut self, ending: Ending) -> Option<Settled> {
         if let Some(locks) = self.outlasts.take()
             && let Some(locks) = &mut *locks.lock()
         {
             locks.push((self, ending));
-            return false;
+            return None;
         }
         if self.lease.engine.terms.recovers() && !matches!(ending, Ending::Done(_)) {
             Box::pin(self.serve_grace()).await;
@@ -109,15 +116,18 @@ impl Run {
         let mut settlement = self.end(&ending);
         drop(ending);
         match self.lease.settle(&mut settlement).await {
-            Ok(Settled::AsAsked | Settled::DoneEarlier) => return true,
-            Ok(Settled::Marked) => {}
-            Ok(Settled::Displaced) => self.lease.lose(),
+            Ok(settled) => {
+                if settled == Settled::Displaced {
+                    self.lease.lose();
+                }
+                Some(settled)
+            }
             Err(error) => {
                 tracing::warn!(record_id = %self.lease.id, error = &error as &dyn Error, "settling failed; retrying");
                 self.lease.settle_in_background(settlement);
+                None
             }
         }
-        false
     }
 
     /// If the read fails, less of the grace counts, which is the safe side.

@@ -24,14 +24,18 @@ pub async fn another_instance_lists_the_doubts_and_sweeps_them(stores: Stores) {
     }
     order().key("done").send(&app).await;
 
-    let listed = second.doubts().map_ok(|doubt| doubt.key().unwrap().to_owned());
-    let listed: std::collections::BTreeSet<_> = listed.try_collect().await.unwrap();
+    // Other tests leave values that nobody can read, which have no key and are listed everywhere.
+    let listed = async || {
+        let keys = second.doubts().try_filter_map(async |doubt| Ok(doubt.key().map(str::to_owned)));
+        Vec::from_iter(keys.try_collect::<std::collections::BTreeSet<_>>().await.unwrap())
+    };
     keys.sort();
-    assert_eq!(Vec::from_iter(listed), keys);
-    eventually("no doubt is left", || async {
-        (second.sweep().await.unwrap().found == 0).then_some(())
-    })
-    .await;
+    assert_eq!(listed().await, keys);
+    let sweep = || async {
+        second.sweep().await.unwrap();
+        listed().await.is_empty().then_some(())
+    };
+    eventually("no doubt is left", sweep).await;
     for key in &keys {
         assert_eq!(order().key(key).send(&app).await == "200 found again", key.starts_with("paid"));
     }
