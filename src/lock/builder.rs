@@ -18,7 +18,7 @@ pub struct LockBuilder {
     pub(super) shared: Arc<Shared>,
     pub(super) settings: Settings,
     pub(super) name: String,
-    by_user_id: bool,
+    pub(crate) by_user_id: bool,
     wait: Duration,
     cooldown: Duration,
 }
@@ -95,6 +95,21 @@ impl LockBuilder {
     pub(super) fn record_id(&self, user: &User<'_>) -> RecordId {
         let user = if self.by_user_id { &User::by_id(user.id()) } else { user };
         user.record_id(&self.settings.namespace, Kind::Lock, &[self.name.as_bytes()])
+    }
+
+    /// The lock that the routes take for the user with this id, if there is no doubt which.
+    pub(super) fn record_id_of(&self, id: &str) -> Result<RecordId, ConfigError> {
+        let scope = &self.settings.scope;
+        let user = if self.by_user_id { Some(User::by_id(id.as_bytes())) } else { scope.sole(id) };
+        let cure =
+            "must be set on every lock of this name, for `run` under a scope with `and` or `or`";
+        let user = user.ok_or_else(|| ConfigError::new("by_user_id", cure))?;
+        if !scope.can_find(id) {
+            let cure = "must be an id that the lock's scope can find, such as `tenant/user` for \
+                        `and`, or `all` for `Scope::shared()`: give a worker the routes' scope";
+            return Err(ConfigError::new("user", cure));
+        }
+        Ok(self.record_id(&user))
     }
 }
 

@@ -9,7 +9,7 @@ use super::{LockBuilder, LockService};
 use crate::Scope;
 use crate::engine::{Engine, Shared};
 use crate::guard::Settings;
-use crate::store::LockStore;
+use crate::store::{LockStore, StoreError};
 
 /// Lets one request of a user at a time into the routes that share its name, whatever the payload.
 ///
@@ -23,8 +23,13 @@ use crate::store::LockStore;
 /// use axum::{Router, routing::post};
 /// use tower_once::{LockLayer, Scope, store::MemoryStore};
 ///
-/// let lock = LockLayer::builder(MemoryStore::new(), Scope::header("x-user"))
+/// /// Your authentication, outside the layer, puts this in the request's extensions.
+/// #[derive(Clone)]
+/// struct User(u64);
+///
+/// let lock = LockLayer::builder(MemoryStore::new(), Scope::extension(|user: &User| user.0))
 ///     .name("withdraw")
+///     .by_user_id()
 ///     .cooldown(Duration::from_secs(30))
 ///     .build()?;
 /// let app: Router = Router::new().route("/withdrawals", post(|| async { "paid" })).layer(lock);
@@ -55,6 +60,15 @@ impl LockLayer {
     /// [`OnceLayer::drain`](crate::OnceLayer::drain).
     pub async fn drain(&self) {
         self.0.engine.shared.tasks.drain().await;
+    }
+
+    /// A readiness check: `Ok` only if a free lock could be taken now.
+    ///
+    /// # Errors
+    ///
+    /// As [`OnceLayer::check`](crate::OnceLayer::check).
+    pub async fn check(&self) -> Result<(), StoreError> {
+        self.0.engine.check().await
     }
 
     /// The same layer with axum's `Body` on both sides, which `from_fn` in a `ServiceBuilder` and

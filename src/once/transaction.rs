@@ -50,6 +50,23 @@ impl<S> OnceBuilder<S> {
     }
 }
 
+impl Attempt {
+    /// The transaction of a transactional job or request.
+    ///
+    /// Needs the feature `mysql`, `postgres` or `sqlite`.
+    ///
+    /// # Errors
+    ///
+    /// If the run is not transactional, or its store is on another kind of database.
+    pub fn tx<DB: Database>(&self) -> Result<Tx<DB>, TxError> {
+        let (transaction, _) = self.transaction.as_ref().ok_or(TxError::NotTransactional)?;
+        if !transaction.take_as::<DB::Connection>() {
+            return Err(TxError::WrongDatabase { asked_for: DB::NAME });
+        }
+        Ok(Tx::new(Arc::clone(transaction)))
+    }
+}
+
 /// The transaction of a transactional run, or of a step. With axum it is an extractor.
 ///
 /// Needs the feature `mysql`, `postgres` or `sqlite`.
@@ -67,13 +84,7 @@ impl<DB: Database> Tx<DB> {
     ///
     /// If no transactional layer guards the request, or its store is on another kind of database.
     pub fn from_extensions(extensions: &Extensions) -> Result<Self, TxError> {
-        let transaction =
-            extensions.get::<Attempt>().and_then(|attempt| attempt.transaction.clone());
-        let (transaction, _) = transaction.ok_or(TxError::NotTransactional)?;
-        if !transaction.take_as::<DB::Connection>() {
-            return Err(TxError::WrongDatabase { asked_for: DB::NAME });
-        }
-        Ok(Self::new(transaction))
+        extensions.get::<Attempt>().ok_or(TxError::NotTransactional)?.tx()
     }
 
     pub(crate) fn new(transaction: Arc<RunTransaction>) -> Self {
@@ -138,7 +149,7 @@ impl<DB: Database> fmt::Debug for TxConnection<'_, DB> {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum TxError {
-    /// The route has no transactional layer, or the layer let this request pass.
+    /// The route or job is not transactional, or the layer let this request pass.
     #[error(
         "no transactional layer guards this request: use `.transactional()`, and require a key"
     )]

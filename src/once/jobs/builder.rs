@@ -16,6 +16,7 @@ use crate::{BoxError, ConfigError, Doubt, OnDoubt, OnceBuilder, Resolution};
 pub struct JobsBuilder {
     pub(in crate::once) once: OnceBuilder<Arc<dyn Store>>,
     pub(super) label: Option<Arc<Label>>,
+    pub(super) has_transactions: bool,
 }
 
 impl JobsBuilder {
@@ -39,6 +40,19 @@ impl JobsBuilder {
     /// [`OnDoubt::Refuse`].
     pub fn on_doubt(self, on_doubt: OnDoubt) -> Self {
         Self { once: self.once.on_doubt(on_doubt), ..self }
+    }
+
+    /// Completes each job's record in the transaction that the job writes through, its
+    /// [`tx`](crate::Attempt::tx), so that its rows are written exactly once.
+    ///
+    /// Needs the feature `mysql`, `postgres` or `sqlite`, and a store on that database.
+    ///
+    /// Every ending but a success rolls back. Effects outside the database are not covered, and
+    /// after a crash can happen again: use [`resumable`](Self::resumable) for a job that has both.
+    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+    pub fn transactional(mut self) -> Self {
+        self.once.options.transactional = true;
+        self
     }
 
     /// The largest value that is stored, in bytes of JSON. The default is 1 MiB.
@@ -99,8 +113,12 @@ impl JobsBuilder {
     ///
     /// # Errors
     ///
-    /// If a setting is out of range. The error names it.
+    /// If a setting is out of range, or does not fit the store or another. The error names it.
     pub fn build(self) -> Result<Jobs, ConfigError> {
+        if self.once.options.transactional && !self.has_transactions {
+            let cure = "needs a `MySqlStore`, `PostgresStore` or `SqliteStore`";
+            return Err(ConfigError::new("transactional", cure));
+        }
         Ok(Jobs { once: self.once.build()?, label: self.label })
     }
 }

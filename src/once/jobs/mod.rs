@@ -1,6 +1,8 @@
 //! [`Jobs`]: the same engine for queue consumers and other work that is not HTTP.
 
 mod builder;
+mod deliver;
+mod payload;
 mod result;
 mod run;
 
@@ -10,18 +12,14 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::Response;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 pub use self::builder::JobsBuilder;
-pub use self::result::{Completed, JobError, JobFailure};
-use self::run::{answer, run_job};
-use super::recovery::describe;
+pub use self::result::{AnyFailure, Completed, JobError, JobFailure};
 use super::{Inspection, OnceLayer, Resolution};
-use crate::engine::{Detachable, Kind, Recoverable, Subject};
+use crate::engine::Kind;
 use crate::request::User;
 use crate::store::{Store, StoreError};
-use crate::{Attempt, Doubt, Doubts, RecordId, RejectionKind, ResolveError, Scope, Sweep};
+use crate::{Doubt, Doubts, RecordId, ResolveError, Scope, Sweep};
 
 /// Runs a job once for each key, and gives its value to every later delivery.
 ///
@@ -48,58 +46,19 @@ impl Jobs {
     /// Starts with the default settings.
     pub fn builder(store: impl Store) -> JobsBuilder {
         JobsBuilder {
+            has_transactions: store.transactions().is_some(),
             once: OnceLayer::builder(Arc::new(store) as Arc<dyn Store>, Scope::shared()),
             label: None,
         }
     }
 
-    /// Runs `job` unless one with this `scope` and `key` has run, and stores its value as JSON.
-    ///
-    /// If this future is dropped once its claim is sent, the job goes on in a task of its own. If
-    /// the job panics, the record is left in doubt and the panic goes on.
+    /// A readiness check: `Ok` only if a new job could be claimed now.
     ///
     /// # Errors
     ///
-    /// If the job fails or is refused. [`JobError::should_requeue`] says what a consumer does.
-    pub async fn run<T, E, F>(
-        &self,
-        scope: &str,
-        key: &str,
-        job: impl FnOnce(Attempt) -> F + Send + 'static,
-    ) -> Result<Completed<T>, JobError<E>>
-    where
-        F: Future<Output = Result<T, JobFailure<E>>> + Send,
-        T: Serialize + DeserializeOwned + Send + 'static,
-        E: Send + 'static,
-    {
-        let layer = Arc::clone(&self.once.0);
-        let id = self.record_id(scope, key);
-        let label = self.label.as_ref().and_then(|make| make(scope, key));
-        let key = (!scope.is_empty() && !key.is_empty()).then(|| key.to_owned());
-        Detachable::new("job", &self.once.0.shared.tasks, |caller| async move {
-            let trace = &caller.trace;
-            if key.is_none() {
-                trace.decided(RejectionKind::KeyMissing.code());
-                return Err(JobError::KeyMissing);
-            }
-            trace.identified(id);
-            let subject = Subject { id, payload: None, outer: None };
-            let description = describe(None, None, key.as_deref(), label.as_deref());
-            let recoverable = Recoverable { description, reconciler: layer.reconciler.as_deref() };
-            match layer.engine(Kind::Key).claim(&subject, &recoverable, &caller, &mut || {}).await {
-                Ok(run) => {
-                    trace.decided("run");
-                    let attempt = Attempt::new(Kind::Key, id, None, key.as_deref(), Some(&run));
-                    run_job(run, layer.options.keep(), async { job(attempt).await }).await
-                }
-                Err(verdict) => {
-                    let result = answer(id, verdict);
-                    trace.decided(result.as_ref().map_or_else(JobError::decision, |_| "replay"));
-                    result
-                }
-            }
-        })
-        .await
+    /// As [`OnceLayer::check`].
+    pub async fn check(&self) -> Result<(), StoreError> {
+        self.once.check().await
     }
 
     /// Waits until every job has ended and its record is written. See [`OnceLayer::drain`].

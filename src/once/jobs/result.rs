@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::store::StoreError;
-use crate::{RecordId, RejectionKind};
+use crate::{BoxError, RecordId, RejectionKind};
 
 /// The value of a job that is done.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,6 +31,44 @@ impl<E> From<E> for JobFailure<E> {
     }
 }
 
+/// What any error of a job under [`Jobs::try_run`](super::Jobs::try_run) becomes.
+///
+/// `?` makes one of any `Error`, an `anyhow::Error`, a [`BoxError`] or a [`JobFailure`]. So a job
+/// that returns it can also say that one error is harmless, by `.map_err(JobFailure::NoEffect)?`.
+#[derive(Debug)]
+pub struct AnyFailure(pub(super) Meaning, pub(super) BoxError);
+
+/// What a job has said of its error.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Meaning {
+    NoEffect,
+    Unknown,
+    /// As a handler's 500: in doubt, unless a transaction or steps account for the job's effects.
+    Unstated,
+}
+
+impl<E> JobFailure<E> {
+    pub(super) fn into_parts(self) -> (Meaning, E) {
+        match self {
+            Self::NoEffect(error) => (Meaning::NoEffect, error),
+            Self::Unknown(error) => (Meaning::Unknown, error),
+        }
+    }
+}
+
+impl<E: Into<BoxError>> From<E> for AnyFailure {
+    fn from(error: E) -> Self {
+        Self(Meaning::Unstated, error.into())
+    }
+}
+
+impl<E: Into<BoxError>> From<JobFailure<E>> for AnyFailure {
+    fn from(failure: JobFailure<E>) -> Self {
+        let (meaning, error) = failure.into_parts();
+        Self(meaning, error.into())
+    }
+}
+
 /// Why [`Jobs::run`](super::Jobs::run) has no value to give.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -41,7 +79,7 @@ pub enum JobError<E> {
     /// Another delivery is running, or its effect may yet land. Requeue, since it may yet fail.
     #[error("the job is already running")]
     InFlight,
-    /// The job did not run. Requeue.
+    /// The job did not run, or was stopped or rolled back with no effect. Requeue.
     #[error("the store is unavailable")]
     StoreUnavailable(#[source] StoreError),
     /// The job is done, but its value was not stored or no longer reads as its type. Acknowledge.
@@ -66,6 +104,16 @@ pub enum JobError<E> {
     /// The scope or the key is empty, and the job did not run. Set the message aside.
     #[error("a job needs a scope and a key")]
     KeyMissing,
+    /// The key was used with another payload, and the job did not run. Set the message aside.
+    #[error("the job's key was already used with a different payload")]
+    KeyReused,
+    /// The payload cannot be compared, and the job did not run. Set the message aside.
+    #[error("the job's payload cannot be written as JSON")]
+    PayloadInvalid(#[source] serde_json::Error),
+    /// The database turned the job's writes down at the commit, as for a deferred constraint.
+    /// Nothing was changed, and another delivery would meet the same. Set the message aside.
+    #[error("the database refused the job's commit, and nothing was changed")]
+    CommitRefused(#[source] StoreError),
 }
 
 impl<E> JobError<E> {
@@ -88,6 +136,9 @@ impl<E> JobError<E> {
             Self::Duplicate { .. } => RejectionKind::Duplicate.code(),
             Self::InDoubt { .. } => RejectionKind::InDoubt.code(),
             Self::KeyMissing => RejectionKind::KeyMissing.code(),
+            Self::KeyReused => RejectionKind::KeyReused.code(),
+            Self::PayloadInvalid(_) => RejectionKind::BodyUnreadable.code(),
+            Self::CommitRefused(_) => RejectionKind::CommitRefused.code(),
         }
     }
 }

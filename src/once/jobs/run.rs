@@ -1,5 +1,6 @@
 //! A job's run, and what its duplicates get.
 
+use std::error::Error;
 use std::panic::resume_unwind;
 use std::time::Duration;
 
@@ -7,51 +8,91 @@ use http::Response;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::result::{Completed, JobError, JobFailure};
+use super::result::{Completed, JobError, Meaning};
 use crate::RecordId;
-use crate::engine::{Answer, Ending, Interrupted, Run, Verdict};
+use crate::engine::{Answer, Ending, Interrupted, Run, Uncommitted, Verdict};
 use crate::response::stored::{Draft, Keep, Stored};
+use crate::store::{StoreError, StoreErrorKind};
 
 pub(super) async fn run_job<T: Serialize, E>(
     run: Run,
     keep: Keep,
-    job: impl Future<Output = Result<T, JobFailure<E>>>,
+    job: impl Future<Output = Result<T, (Meaning, E)>>,
 ) -> Result<Completed<T>, JobError<E>> {
-    let record_id = run.record_id();
-    let (ending, result) = match run.supervise(job).await {
-        Ok(Ok(value)) => (Ending::Done(done(&value, keep)), Ok(value)),
-        Ok(Err(JobFailure::NoEffect(error))) => (Ending::Failed, Err(Some(error))),
-        Ok(Err(JobFailure::Unknown(error))) => (Ending::Unknown, Err(Some(error))),
-        Err(Interrupted::Stopped) => (Ending::Unknown, Err(None)),
+    match run.supervise(job).await {
+        Ok(Ok(value)) => {
+            let answer = done(&value, keep);
+            succeed(run, answer).await.map(|()| Completed { value, replayed: false })
+        }
+        Ok(Err((meaning, error))) => Err(fail(run, meaning, Some(error)).await),
+        Err(Interrupted::Stopped) => Err(fail(run, Meaning::Unstated, None).await),
         Err(Interrupted::Panic(panic)) => {
-            run.settle(Ending::Unknown).await;
+            fail::<E>(run, Meaning::Unstated, None).await;
             resume_unwind(panic)
         }
-    };
-    let in_doubt = |source, retry_after| JobError::InDoubt { record_id, source, retry_after };
-    let completed = |value| Completed { value, replayed: false };
+    }
+}
 
+async fn succeed<E>(run: Run, answer: Answer) -> Result<(), JobError<E>> {
+    let record_id = run.record_id();
     if run.close() {
-        let answer = if let Ending::Done(answer) = ending { Some(answer) } else { None };
-        return match (run.finish_steps(answer).await, result) {
-            (Ok(()), Ok(value)) => Ok(completed(value)),
-            (Err(Verdict::InGrace(_)), _) => Err(JobError::InFlight),
-            (Err(Verdict::InDoubt(pause)), result) => Err(in_doubt(result.err().flatten(), pause)),
-            (_, result) => Err(in_doubt(result.err().flatten(), None)),
-        };
+        let finished = run.finish_steps(Some(answer)).await;
+        return finished.map_err(|verdict| unfinished(record_id, &verdict, None));
     }
-    if result.is_ok() && run.engine().terms.resumable {
-        run.report_uncovered();
-    }
-    let doubt = run.record_in_doubt().filter(|_| matches!(ending, Ending::Unknown));
-    run.settle(ending).await;
-    result.map(completed).map_err(|error| match (doubt, error) {
-        (Some((_, settles_itself)), error) => {
-            in_doubt(error, settles_itself.then_some(Duration::ZERO))
+    if !run.engine().terms.transactional {
+        if run.engine().terms.resumable {
+            run.report_uncovered();
         }
-        (None, Some(error)) => JobError::Failed(error),
-        (None, None) => in_doubt(None, Some(Duration::ZERO)),
+        run.settle(Ending::Done(answer)).await;
+        return Ok(());
+    }
+    run.commit(answer).await.map_err(|uncommitted| match uncommitted {
+        Uncommitted::Unavailable(cause) => JobError::StoreUnavailable(cause),
+        Uncommitted::Rejected(cause) => {
+            tracing::error!(error = &cause as &dyn Error, "the database refused the commit");
+            JobError::CommitRefused(cause)
+        }
+        Uncommitted::InDoubt(cause) => {
+            tracing::error!(%record_id, error = &cause as &dyn Error, "the job was not committed, and may have taken effect");
+            JobError::InDoubt { record_id, source: None, retry_after: None }
+        }
     })
+}
+
+/// `error` is `None` for a job that did not return.
+async fn fail<E>(run: Run, meaning: Meaning, error: Option<E>) -> JobError<E> {
+    let record_id = run.record_id();
+    if run.close() {
+        let verdict = run.finish_steps(None).await.err().unwrap_or(Verdict::InDoubt(None));
+        return unfinished(record_id, &verdict, error);
+    }
+    if meaning == Meaning::Unknown && run.engine().terms.transactional {
+        run.note_effect();
+    }
+    let (ending, doubt) = match meaning {
+        Meaning::NoEffect => (Ending::Failed, None),
+        Meaning::Unknown | Meaning::Unstated => (Ending::Unknown, run.record_in_doubt()),
+    };
+    match (run.roll_back(ending).await, doubt, error) {
+        (Err(_), _, source) => JobError::InDoubt { record_id, source, retry_after: None },
+        (Ok(()), Some((_, settles_itself)), source) => {
+            let retry_after = settles_itself.then_some(Duration::ZERO);
+            JobError::InDoubt { record_id, source, retry_after }
+        }
+        (Ok(()), None, Some(error)) => JobError::Failed(error),
+        (Ok(()), None, None) => JobError::StoreUnavailable(StoreError::new(
+            StoreErrorKind::Refused,
+            "the job passed `max_run` or lost its lease, and was stopped with no effect",
+        )),
+    }
+}
+
+fn unfinished<E>(record_id: RecordId, verdict: &Verdict, source: Option<E>) -> JobError<E> {
+    match *verdict {
+        Verdict::Running | Verdict::InGrace(_) => JobError::InFlight,
+        Verdict::InDoubt(retry_after) => JobError::InDoubt { record_id, source, retry_after },
+        _ => JobError::InDoubt { record_id, source, retry_after: None },
+    }
 }
 
 /// A value is stored as the body of a bare response, so that there is one stored format.
@@ -74,20 +115,19 @@ pub(super) fn answer<T: DeserializeOwned, E>(
     record_id: RecordId,
     verdict: Verdict,
 ) -> Result<Completed<T>, JobError<E>> {
-    let in_doubt = |retry_after| JobError::InDoubt { record_id, source: None, retry_after };
+    let unreadable = || JobError::InDoubt { record_id, source: None, retry_after: None };
     match verdict {
         Verdict::Done(answer) => {
-            let content = Stored::decode(&answer).ok_or_else(|| in_doubt(None))?.content;
+            let content = Stored::decode(&answer).ok_or_else(unreadable)?.content;
             let json = content.ok_or(JobError::Duplicate { source: None })?.body;
             let value = serde_json::from_slice(&json)
                 .map_err(|error| JobError::Duplicate { source: Some(error) })?;
             Ok(Completed { value, replayed: true })
         }
-        Verdict::Running | Verdict::InGrace(_) => Err(JobError::InFlight),
+        Verdict::Reused => Err(JobError::KeyReused),
         Verdict::Unavailable(error) | Verdict::Withheld(error) => {
             Err(JobError::StoreUnavailable(error))
         }
-        Verdict::InDoubt(pause) => Err(in_doubt(pause)),
-        _ => Err(in_doubt(None)),
+        verdict => Err(unfinished(record_id, &verdict, None)),
     }
 }

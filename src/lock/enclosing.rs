@@ -1,0 +1,42 @@
+//! How a lock finds the job, handler or lock that it is taken in.
+//!
+//! Nobody has to pass it on, since a lock that was not told of a transaction would be released
+//! before the commit, and lose updates in silence.
+
+use std::sync::Arc;
+
+use super::held::Held;
+use crate::Attempt;
+
+tokio::task_local! {
+    static ENCLOSING: Enclosing;
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Enclosing {
+    pub(super) attempt: Option<Attempt>,
+    /// Shared, so that a job which outlives its caller keeps the locks that it began under.
+    pub(super) locks: Vec<Arc<Held>>,
+}
+
+impl Enclosing {
+    pub(super) fn current() -> Self {
+        ENCLOSING.try_with(Self::clone).unwrap_or_default()
+    }
+
+    pub(super) fn around<F: Future>(self, work: F) -> impl Future<Output = F::Output> {
+        ENCLOSING.scope(self, work)
+    }
+}
+
+impl Attempt {
+    /// Makes the locks that `work` takes part of this attempt.
+    pub(crate) fn around<F: Future>(self, work: F) -> impl Future<Output = F::Output> {
+        Enclosing { attempt: Some(self), ..Enclosing::current() }.around(work)
+    }
+
+    /// Keeps the locks that the caller holds now until the value is dropped.
+    pub(crate) fn keep_enclosing_locks() -> impl Send + 'static {
+        Enclosing::current().locks
+    }
+}

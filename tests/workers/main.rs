@@ -1,0 +1,18 @@
+//! What a queue worker and its service need: locks, jobs, the readiness check and config files.
+#![cfg(all(
+    feature = "axum",
+    feature = "redis",
+    feature = "mysql",
+    feature = "postgres",
+    feature = "sqlite"
+))]
+#![allow(clippy::duplicate_mod)]
+
+mod config;
+mod errors;
+mod health;
+mod locks;
+mod payloads;
+mod recovery;
+mod support;
+mod transactions;
