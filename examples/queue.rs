@@ -38,6 +38,7 @@ async fn main() -> Result<(), BoxError> {
 /// Empties a queue that holds duplicates, and returns the reply to each delivery.
 pub(crate) async fn work(bank: &Arc<Bank>) -> Result<Vec<(&'static str, Reply)>, BoxError> {
     let jobs = Jobs::builder(MemoryStore::new()).retention(Duration::from_hours(4 * 24)).build()?;
+    jobs.check().await?;
     let messages =
         [("m1", "sound"), ("m1", "sound"), ("m2", "busy"), ("m3", "silent"), ("m3", "silent")];
     let mut queue =
@@ -62,7 +63,8 @@ async fn consume(jobs: &Jobs, bank: Arc<Bank>, message: Message) -> Reply {
             _ => JobFailure::Unknown(error),
         })
     };
-    let error = match jobs.run("payouts", message.id, pay).await {
+    // The payload leaves out the count of deliveries, which differs between duplicates.
+    let error = match jobs.run_with("payouts", message.id, message.account, pay).await {
         Ok(done) => {
             println!("{}: receipt {}, replayed: {}", message.id, done.value, done.replayed);
             return Reply::Acknowledge;
