@@ -14,7 +14,7 @@ use crate::response::Judge;
 use crate::response::capture::Capture;
 use crate::response::pipe::End;
 use crate::response::stored::Keep;
-use crate::{Body, Outcome, Rejection};
+use crate::{Attempt, Body, Outcome, Rejection};
 
 /// How a run ends without a response.
 enum Failure<E> {
@@ -36,6 +36,9 @@ where
     Out: SendBody,
 {
     let refuser = settings.refuser(&head);
+    // A lock that the handler takes must outlast its transaction.
+    let attempt = head.extensions.get::<Attempt>();
+    let enclosing = attempt.filter(|attempt| attempt.transaction.is_some()).cloned().map(Box::new);
     let request = Request::from_parts(head, body);
     Box::pin(async move {
         if (handler.has_waited() || run.must_stop())
@@ -44,7 +47,10 @@ where
             return Box::pin(fail(run, refuser, failure, Ending::Failed)).await;
         }
         let answered = match catch_unwind(AssertUnwindSafe(|| handler.call(request))) {
-            Ok(future) => flatten(run.supervise(future).await),
+            Ok(future) => flatten(match enclosing {
+                Some(attempt) => Box::pin(run.supervise(attempt.around(future))).await,
+                None => run.supervise(future).await,
+            }),
             Err(panic) => Err(Failure::Interrupted(Interrupted::Panic(panic))),
         };
         let (head, body) = match answered {

@@ -25,7 +25,6 @@ pub use config::*;
 #[cfg(feature = "encryption")]
 pub use encryption::*;
 pub use erase::*;
-pub use health::*;
 pub use jobs::*;
 pub use layer::OnceLayer;
 pub use operator::{Inspection, Resolution};
