@@ -18,7 +18,7 @@ use crate::{ConfigError, OnDoubt, Payload};
 #[must_use]
 pub struct OnceBuilder<S = ()> {
     store: PhantomData<fn() -> S>,
-    shared: Arc<Shared>,
+    pub(super) shared: Arc<Shared>,
     pub(super) options: Options,
     bad_header: Option<http::Error>,
 }

@@ -123,6 +123,7 @@ impl Options {
         let payload_bytes = payload.as_ref().map_or(&[][..], |digest| digest);
         let subject = |kind, identity: &[&[u8]], payload: Option<Digest>| {
             let id = user.record_id(&self.settings.namespace, kind, identity);
+            let id = if kind == Kind::Content { self.content_id(id) } else { id };
             (kind, Subject { id, payload, outer: None })
         };
         let ((kind, subject), key) = match key {

@@ -38,7 +38,8 @@ pub(super) struct Inner {
 impl OnceLayer {
     /// Starts with the default settings.
     pub fn builder<S: Store>(store: S, scope: Scope) -> OnceBuilder<S> {
-        OnceBuilder::new(Shared::new(Arc::new(store)), Options::new(scope))
+        let store: Arc<dyn Store> = Arc::new(store);
+        OnceBuilder::new(Shared::new(Arc::clone(&store)), Options::new(store, scope))
     }
 
     /// Starts from this layer's settings and store, for another route. The two share `drain`.

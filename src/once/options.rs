@@ -13,7 +13,8 @@ use crate::engine::{ConfigError, Kind, Terms, check_lifetime, check_wait};
 use crate::guard::Settings;
 use crate::request::key;
 use crate::response::stored::Keep;
-use crate::{OnDoubt, Payload, Scope};
+use crate::store::Store;
+use crate::{OnDoubt, Payload, RecordId, Scope};
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(10);
 
@@ -83,10 +84,15 @@ pub(super) struct Options {
     pub(super) max_response_body: usize,
     pub(super) replay_set_cookie: bool,
     pub(super) transactional: bool,
+    /// As the user gave it, so that a second keyring replaces the first and does not wrap it.
+    #[cfg_attr(not(feature = "encryption"), expect(dead_code))]
+    pub(super) store: Arc<dyn Store>,
+    #[cfg(feature = "encryption")]
+    pub(super) keyring: Option<super::Keyring>,
 }
 
 impl Options {
-    pub(super) fn new(scope: Scope) -> Self {
+    pub(super) fn new(store: Arc<dyn Store>, scope: Scope) -> Self {
         Self {
             settings: Settings::new(scope),
             identity: Identity::default(),
@@ -107,6 +113,9 @@ impl Options {
             max_response_body: 1 << 20,
             replay_set_cookie: false,
             transactional: false,
+            store,
+            #[cfg(feature = "encryption")]
+            keyring: None,
         }
     }
 
@@ -125,6 +134,15 @@ impl Options {
             return Err(ConfigError::new("on_store_error", "cannot bypass a transactional store"));
         }
         self.check_recovery()
+    }
+
+    /// The id under which a record is stored, where `id` is a hash of its payload.
+    pub(super) fn content_id(&self, id: RecordId) -> RecordId {
+        #[cfg(feature = "encryption")]
+        if let Some(keyring) = &self.keyring {
+            return keyring.hide(id);
+        }
+        id
     }
 
     pub(super) fn ignores_payload(&self) -> bool {

@@ -12,6 +12,39 @@ const STATUS_LENGTH: usize = 2;
 /// Ends a list of fields: a name of no length.
 const END_OF_FIELDS: u8 = 0;
 
+/// Keeps one response out of the store, such as one that shows a secret. Put it in the response's
+/// extensions. With axum it is a response part.
+///
+/// The client gets the response. Only its status is stored, and duplicates get the `duplicate`
+/// refusal. It has no bearing on the [`Outcome`](crate::Outcome).
+///
+/// ```
+/// # #[cfg(feature = "axum")] {
+/// use tower_once::DoNotStore;
+/// # fn new_api_key() -> String { String::new() }
+///
+/// async fn create_api_key() -> (DoNotStore, String) {
+///     (DoNotStore, new_api_key())
+/// }
+/// # let _: axum::Router = axum::Router::new().route("/", axum::routing::post(create_api_key));
+/// # }
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct DoNotStore;
+
+#[cfg(feature = "axum")]
+impl axum::response::IntoResponseParts for DoNotStore {
+    type Error = std::convert::Infallible;
+
+    fn into_response_parts(
+        self,
+        mut parts: axum::response::ResponseParts,
+    ) -> Result<axum::response::ResponseParts, Self::Error> {
+        parts.extensions_mut().insert(self);
+        Ok(parts)
+    }
+}
+
 /// What is kept of a response for its duplicates.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Keep {
@@ -32,6 +65,8 @@ pub(crate) struct Draft {
 
 impl Draft {
     pub(crate) fn new(head: &Parts, keep: Keep, expected_body: u64) -> Self {
+        let is_marked = head.extensions.get::<DoNotStore>().is_some();
+        let keep = if is_marked { Keep::STATUS_ONLY } else { keep };
         let room = keep.max_body.map_or(0, |_| 128 + expected_body.min(4096) as usize);
         let mut bytes = Vec::with_capacity(STATUS_LENGTH + room);
         bytes.extend(head.status.as_u16().to_be_bytes());
@@ -112,6 +147,11 @@ pub(crate) struct Content {
 }
 
 impl Stored {
+    /// How much of `answer` is its status, if it reads.
+    pub(crate) fn status_length(answer: &Bytes) -> Option<usize> {
+        Self::decode(answer).map(|_| STATUS_LENGTH)
+    }
+
     /// The values and the body share `answer`'s buffer.
     pub(crate) fn decode(answer: &Bytes) -> Option<Self> {
         let (status, rest) = answer.split_first_chunk()?;
