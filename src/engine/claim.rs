@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytes::Bytes;
 use tokio::time::Instant;
 
+use super::gate::Pass;
 use super::lease::{Lease, valid_until};
 use super::machine::{self, Claimed, Found, Hold, Next, Prior, Reconciled, Verdict, Wish};
 use super::notes::Description;
@@ -17,7 +18,7 @@ use super::terms::Kind;
 use super::waiting::BeforeWaiting;
 use crate::RecordId;
 use crate::digest::Digest;
-use crate::store::{StoreError, StoreErrorKind};
+use crate::store::{StoreError, StoreErrorKind, Write};
 
 /// A record that changes under every one of this many calls has others busy with it.
 const MAX_CALLS: usize = 12;
@@ -85,6 +86,8 @@ impl Engine {
         let mut next = if reads_first { Next::Read } else { Next::Claim(None) };
         let mut found: Option<Found> = None;
         let wish = self.wish(subject.payload, false);
+        let may_queue = self.terms.transactional || subject.outer.is_some();
+        let _pass = if may_queue { Box::pin(self.admit(subject, wish)).await? } else { None };
         for _ in 0..MAX_CALLS {
             let failed = move |error| {
                 if seen_taken { Verdict::Withheld(error) } else { Verdict::Unavailable(error) }
@@ -133,6 +136,35 @@ impl Engine {
             next = machine::meet(&self.terms, wish, found.as_ref());
         }
         Err(Verdict::Running)
+    }
+
+    /// A lock inside a transactional run does not wait, but counts towards that run's backlog.
+    async fn admit<'a>(
+        &'a self,
+        subject: &'a Subject,
+        wish: Wish,
+    ) -> Result<Option<Pass<'a>>, Verdict> {
+        if let Some(admission) = self.shared.admission.as_ref().filter(|_| self.terms.transactional)
+        {
+            return admission.admit(self.read_verdict(subject.id, wish)).await.map(Some);
+        }
+        let outer = subject.outer.as_ref().filter(|outer| outer.submit.transactional);
+        let admission = outer.and_then(|outer| outer.engine.shared.admission.as_ref());
+        Ok(admission.map(|admission| admission.gate.reenter()))
+    }
+
+    /// The verdict, if reading is enough to reach one.
+    async fn read_verdict(&self, id: RecordId, wish: Wish) -> Option<Verdict> {
+        let mut found = self.read(id).await.ok()?;
+        loop {
+            match (machine::meet(&self.terms, wish, found.as_ref()), &mut found) {
+                (Next::Refuse(verdict), _) => return Some(verdict),
+                (Next::Probe, Some(found)) => {
+                    found.in_transaction = Some(self.probe(id).await.ok()?);
+                }
+                _ => return None,
+            }
+        }
     }
 
     /// Reconciles a doubt that a scan has found. `None` if it is not due, or not this layer's.
@@ -184,11 +216,17 @@ impl Engine {
             Ok(Claimed::TooLate) => {
                 StoreError::new(StoreErrorKind::Uncertain, "making the claim used up its lease")
             }
-            Err(error) if error.kind() == StoreErrorKind::Uncertain => error,
+            Err(error) if error.kind() == StoreErrorKind::Uncertain && !self.recall(&hold) => error,
             Err(error) => return Err(error),
         };
         let withdrawal = hold.withdraw(&self.terms, prior, sent.elapsed());
         Lease::new(self, hold, sent, None).settle_in_background(withdrawal);
         Err(error)
+    }
+
+    /// Takes back a claim that the store has not sent yet, which then needs no withdrawal.
+    fn recall(&self, hold: &Hold) -> bool {
+        let claim = Write::claim(hold.id, hold.value.clone(), hold.lease);
+        self.shared.transactor.as_ref().is_some_and(|transactor| transactor.recall(&claim))
     }
 }

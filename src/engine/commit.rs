@@ -37,7 +37,7 @@ impl Run {
         }
         let mut done = self.end(&Ending::Done(answer));
         let result = match stage {
-            Stage::Open(transaction) => {
+            Stage::Open(transaction, _turn) => {
                 lease.engine.call("commit", transaction.commit(done.swap.write)).await
             }
             Stage::NotBegun => match lease.settle(&mut done).await {
@@ -99,7 +99,7 @@ impl Run {
     pub(crate) async fn roll_back(mut self, ending: Ending) -> Result<(), StoreError> {
         let (stage, locks) = self.take_transaction().await;
         let mut early_end = None;
-        if let Stage::Open(transaction) = stage {
+        if let Stage::Open(transaction, _turn) = stage {
             // A transaction that cannot be reached is never committed either.
             let rolled_back = self.engine().call("rollback", transaction.rollback()).await;
             early_end = rolled_back.err().filter(|error| self.note_early_end(error));

@@ -10,6 +10,9 @@ mod notes;
 
 mod machine;
 
+mod gate;
+
+mod admission;
 mod tasks;
 mod waiting;
 mod watchdog;

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use tokio::sync::Semaphore;
 
+use super::admission::Admission;
 use super::machine::{Found, Swap};
 use super::tasks::Tasks;
 use super::terms::Terms;
@@ -25,6 +26,8 @@ const WITHDRAWALS_AT_ONCE: usize = 16;
 pub(crate) struct Shared {
     store: Arc<dyn Store>,
     pub(super) transactor: Option<Arc<dyn Transactor>>,
+    /// Present with the transactor.
+    pub(super) admission: Option<Admission>,
     pub(crate) tasks: Arc<Tasks>,
     pub(super) queues: Queues,
     pub(super) withdrawals: Semaphore,
@@ -33,8 +36,10 @@ pub(crate) struct Shared {
 impl Shared {
     pub(crate) fn new(store: Arc<dyn Store>) -> Arc<Self> {
         telemetry::register();
+        let transactor = store.transactions().map(|transactions| transactions.0);
         Arc::new(Self {
-            transactor: store.transactions().map(|transactions| transactions.0),
+            admission: transactor.as_deref().map(Admission::new),
+            transactor,
             store,
             tasks: Arc::default(),
             queues: Queues::default(),

@@ -120,9 +120,8 @@ impl<'a> StepTransaction<'a> {
     pub(crate) async fn commit(self, value: Option<Vec<u8>>) -> Result<(), TransactionError> {
         let lease = self.lease;
         let refused = |message| StoreError::new(StoreErrorKind::Refused, message);
-        let transaction = match Arc::clone(&self.transaction).end().await {
-            Stage::Open(transaction) => transaction,
-            _ => return Err(self.failed(refused("the step still holds its connection").into())),
+        let Stage::Open(transaction, _turn) = Arc::clone(&self.transaction).end().await else {
+            return Err(self.failed(refused("the step still holds its connection").into()));
         };
         let Ok((write, is_kept)) =
             lease.decide(|hold, terms| hold.transaction_step(terms, self.name, value))
@@ -142,7 +141,7 @@ impl<'a> StepTransaction<'a> {
 
     /// Gives whether the step is known to have had no effect.
     pub(crate) async fn roll_back(self, recovery: Recovery) -> Result<bool, TransactionError> {
-        let Stage::Open(transaction) = Arc::clone(&self.transaction).end().await else {
+        let Stage::Open(transaction, _turn) = Arc::clone(&self.transaction).end().await else {
             let message = "the step still holds its connection";
             return Err(self.failed(StoreError::new(StoreErrorKind::Refused, message).into()));
         };

@@ -16,6 +16,7 @@ use futures_util::FutureExt;
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::time::timeout;
 
+use super::admission::Turn;
 use super::lease::{Lease, Signal};
 use crate::store::transaction::{Begun, Transaction};
 use crate::store::{StoreError, Written};
@@ -34,7 +35,7 @@ pub(super) enum Stage {
     NotBegun,
     /// The handler asked for the transaction and did not get it.
     Denied,
-    Open(Box<dyn Transaction>),
+    Open(Box<dyn Transaction>, Turn),
     Ended,
 }
 
@@ -82,7 +83,7 @@ impl RunTransaction {
         }
         if matches!(*stage, Stage::NotBegun | Stage::Denied) {
             *stage = Stage::Denied;
-            *stage = Stage::Open(self.begin().await?);
+            *stage = self.begin().await?;
         }
         Ok(stage)
     }
@@ -93,16 +94,20 @@ impl RunTransaction {
     ) -> Result<MappedMutexGuard<'_, C>, NoConnection> {
         let stage = self.opened().await?;
         MutexGuard::try_map(stage, |stage| match stage {
-            Stage::Open(transaction) => transaction.connection()?.downcast_mut(),
+            Stage::Open(transaction, _) => transaction.connection()?.downcast_mut(),
             _ => None,
         })
         .map_err(|_| NoConnection::RolledBack)
     }
 
     /// Waits its turn for a connection, so the pool and `max_run` bound it, not `store_timeout`.
-    async fn begin(&self) -> Result<Box<dyn Transaction>, NoConnection> {
+    async fn begin(&self) -> Result<Stage, NoConnection> {
         let lease = &self.lease;
-        let transactor = lease.engine.shared.transactor.as_ref().ok_or(NoConnection::Ended)?;
+        let shared = &lease.engine.shared;
+        let (Some(transactor), Some(admission)) = (&shared.transactor, &shared.admission) else {
+            return Err(NoConnection::Ended);
+        };
+        let turn = admission.turn().await.map_err(NoConnection::Store)?;
         lease.raise(Signal::InTransaction);
         for _ in 0..MAX_TRIES {
             let (claimed, marker) = {
@@ -110,7 +115,7 @@ impl RunTransaction {
                 (hold.value.clone(), hold.marker(&lease.engine.terms))
             };
             match transactor.begin(claimed, marker).await.map_err(NoConnection::Store)? {
-                Begun::Open(transaction) => return Ok(transaction),
+                Begun::Open(transaction) => return Ok(Stage::Open(transaction, turn)),
                 Begun::Displaced(Written::Found(found)) if lease.hold.lock().adopt(&found) => {}
                 Begun::Displaced(_) => break,
             }
