@@ -1,4 +1,5 @@
-//! The memory store as it grows and expires, and a crowd of waiting duplicates. Needs Linux.
+//! The memory store as it grows and expires, a second thread, and a crowd of waiting duplicates.
+//! Needs Linux.
 
 #[path = "common/workload.rs"]
 mod workload;
@@ -18,11 +19,13 @@ use workload::{fresh, keyed, runs, send, shop};
 
 const ROUNDS: usize = 11;
 const ROUND: u32 = 2_000;
+const THREAD_ROUND: u64 = 30_000;
 const WAITERS: usize = 10_000;
 const RETENTION: Duration = Duration::from_hours(24);
 
 fn main() {
     let runtime = Builder::new_current_thread().enable_time().build().unwrap();
+    second_thread();
     runtime.block_on(growth_and_expiry());
     let mut wakes =
         Vec::from_iter((0..5).map(|_| tokio::runtime::Runtime::new().unwrap().block_on(crowd())));
@@ -31,6 +34,39 @@ fn main() {
         "{WAITERS} waiters all answered after the settle: {:.1?} (worst of 5: {:.1?})",
         wakes[2], wakes[4]
     );
+}
+
+/// What a second thread adds. Layers that share nothing show how much the machine has to give.
+fn second_thread() {
+    let layer = || OnceLayer::builder(MemoryStore::new(), Scope::header("x-user")).build().unwrap();
+    let rate = |layers: &[OnceLayer]| {
+        let (runs_before, start) = (runs(), Instant::now());
+        std::thread::scope(|threads| {
+            for (layer, thread) in layers.iter().zip(0_u64..) {
+                threads.spawn(move || {
+                    let mut app = shop().layer(layer.clone()).with_state(());
+                    Builder::new_current_thread().enable_time().build().unwrap().block_on(async {
+                        for number in 0..THREAD_ROUND {
+                            send(&mut app, keyed(thread << 32 | number)).await;
+                        }
+                    });
+                });
+            }
+        });
+        assert_eq!(runs() - runs_before, layers.len() as u64 * THREAD_ROUND);
+        layers.len() as f64 / start.elapsed().as_secs_f64()
+    };
+    let (mut shared, mut apart) = (Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        let (alone, both) = (rate(&[layer()]), layer());
+        shared.push(rate(&[both.clone(), both]) / alone);
+        apart.push(rate(&[layer(), layer()]) / alone);
+    }
+    let [shared, apart] = [shared, apart].map(|mut gains| {
+        gains.sort_by(f64::total_cmp);
+        gains[ROUNDS / 2]
+    });
+    println!("two threads against one: {shared:.2} x on one layer, {apart:.2} x on one each");
 }
 
 async fn filled(records: u32) -> (MemoryStore, Router) {

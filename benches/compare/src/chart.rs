@@ -23,7 +23,7 @@ fn panel((index, table): (usize, &Table)) -> String {
     let bar = |(row, (rival, _)): (usize, &(&str, Vec<f64>))| {
         let (median, top) = (table.median(rival), 14 + row * 26);
         let (length, baseline) = (median / largest * LONGEST_BAR, top + 14);
-        let colour = if *rival == OURS { "#1f6f5c" } else { "#b4bcc4" };
+        let colour = if rival.starts_with(OURS) { "#1f6f5c" } else { "#b4bcc4" };
         format!(
             "<text y='{baseline}'>{rival}</text>\
              <rect x='120' y='{top}' width='{length:.0}' height='19' fill='{colour}'/>\
