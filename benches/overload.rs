@@ -18,10 +18,19 @@ fn main() {
         return measure(load, side == "measured");
     }
     for load in LOADS.into_iter().filter(|load| arguments.iter().all(|wanted| wanted == load)) {
-        for side in ["control", "measured"] {
+        let run = |side| {
             let status = Command::new(std::env::current_exe().unwrap()).args([load, side]).status();
             assert!(status.unwrap().success());
-        }
+        };
+        std::thread::scope(|threads| {
+            // These two mostly sleep, so their sides can run together and meet the same noise.
+            if matches!(load, "spike" | "crowd") {
+                threads.spawn(|| run("control"));
+            } else {
+                run("control");
+            }
+            run("measured");
+        });
     }
 }
 

@@ -9,7 +9,7 @@ use axum::routing::post;
 use axum::serve::ListenerExt;
 use bytes::Bytes;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, copy_buf, sink};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use tower_once::store::{MemoryStore, RedisStore};
@@ -63,7 +63,10 @@ async fn serve(layer: Option<OnceLayer>) -> SocketAddr {
     if let Some(layer) = layer {
         app = app.layer(layer);
     }
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    // The usual backlog of 128 would turn connections away.
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let listener = socket.listen(1024).unwrap();
     let address = listener.local_addr().unwrap();
     let listener = listener.tap_io(|socket| socket.set_nodelay(true).unwrap());
     tokio::spawn(axum::serve(listener, app).into_future());
