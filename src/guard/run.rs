@@ -40,7 +40,7 @@ where
     let attempt = head.extensions.get::<Attempt>();
     let enclosing = attempt.filter(|attempt| attempt.transaction.is_some()).cloned().map(Box::new);
     let request = Request::from_parts(head, body);
-    Box::pin(async move {
+    async move {
         if (handler.has_waited() || run.must_stop())
             && let Err(failure) = flatten(run.supervise(handler.ready()).await)
         {
@@ -77,7 +77,7 @@ where
         let ending = conclusion.into_ending(&run);
         run.settle(ending).await;
         Ok(refuser.review(Response::from_parts(head, Body::buffered(data, end.into_trailers()))))
-    })
+    }
 }
 
 async fn fail<B, E>(

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use futures_util::future::Either;
 use http::request::Parts;
 use http::{HeaderMap, Request, Response};
 use tower_service::Service;
@@ -54,44 +53,40 @@ where
         let mut handler = Handler::take(&mut self.inner);
         ResponseFuture::guarded("once", &self.layer.0.shared, |caller| async move {
             let (options, trace) = (&layer.options, &caller.trace);
-            let admission = admit(&layer, &caller, &mut handler, &mut head, body).await;
-            let response = match admission {
-                Ok(Admission::Run(run, keep, body)) => {
+            let decision = decide(&layer, &caller, &mut handler, &mut head, body).await;
+            match decision {
+                Ok(Decision::Run(run, keep, body)) => {
                     trace.decided("run");
-                    Either::Left(run_handler(&options.settings, keep, run, handler, head, body))
+                    run_handler(&options.settings, keep, run, handler, head, body).await
                 }
-                Ok(Admission::Unguarded(body)) => Either::Right(Box::pin(unguarded(
-                    options.settings.reviewer(&head),
-                    handler,
-                    head,
-                    body,
-                ))),
-                Ok(Admission::Replay(response)) => return Ok(response),
-                Err(rejection) => return Ok(options.settings.refuse(trace, rejection, &head)),
-            };
-            response.await
+                Ok(Decision::Unguarded(body)) => {
+                    Box::pin(unguarded(options.settings.reviewer(&head), handler, head, body)).await
+                }
+                Ok(Decision::Replay(response)) => Ok(response),
+                Err(rejection) => Ok(options.settings.refuse(trace, rejection, &head)),
+            }
         })
     }
 }
 
-enum Admission<In, Out> {
+enum Decision<In, Out> {
     Run(Run, Keep, Body<In>),
     Unguarded(Body<In>),
     Replay(Response<Body<Out>>),
 }
 
 /// Decides what becomes of a request, and leaves the [`Attempt`] of one that runs in `head`.
-async fn admit<S: Clone + Send, In: SendBody, Out>(
+async fn decide<S: Clone + Send, In: SendBody, Out>(
     layer: &Inner,
     caller: &Caller,
     handler: &mut Handler<S>,
     head: &mut Parts,
     body: In,
-) -> Result<Admission<In, Out>, Rejection> {
+) -> Result<Decision<In, Out>, Rejection> {
     let (submit, body) = layer.options.identify(head, body).await?;
     let Some(Submit { kind, subject, key, path, replays }) = &submit else {
         caller.trace.decided("pass");
-        return Ok(Admission::Unguarded(body));
+        return Ok(Decision::Unguarded(body));
     };
     caller.trace.identified(subject.id);
 
@@ -115,7 +110,7 @@ async fn admit<S: Clone + Send, In: SendBody, Out>(
         Err(verdict) => {
             let replay = answer(subject.id, verdict, replays.then_some(&head.headers))?;
             caller.trace.decided("replay");
-            return Ok(Admission::Replay(replay));
+            return Ok(Decision::Replay(replay));
         }
     };
     let attempt = Attempt::new(*kind, subject.id, subject.payload, key.as_deref(), run.as_ref());
@@ -123,8 +118,8 @@ async fn admit<S: Clone + Send, In: SendBody, Out>(
     drop(submit);
     head.extensions.insert(attempt);
     Ok(match run {
-        Some(run) => Admission::Run(run, keep, body),
-        None => Admission::Unguarded(body),
+        Some(run) => Decision::Run(run, keep, body),
+        None => Decision::Unguarded(body),
     })
 }
 
