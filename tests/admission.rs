@@ -1,14 +1,16 @@
-//! Transactional requests wait before they claim, so that a backlog cannot feed itself.
+//! A backlog cannot feed itself: transactional requests wait before they claim, and the responses
+//! that wait for a store are bounded.
 #![cfg(all(feature = "axum", feature = "postgres"))]
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
 use axum::extract::{Path, State};
 use axum::routing::post;
+use bytes::Bytes;
 use http::Request;
 use sqlx::postgres::PgPoolOptions;
 use sqlx::{AssertSqlSafe, PgPool, Postgres};
@@ -17,8 +19,8 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
-use tower_once::store::PostgresStore;
-use tower_once::{OnceBuilder, OnceLayer, Scope, Tx, TxError};
+use tower_once::store::{Entry, MemoryStore, PostgresStore, Store, StoreFuture, Write, Written};
+use tower_once::{OnceBuilder, OnceLayer, RecordId, Scope, Tx, TxError};
 
 const CONNECTIONS: u32 = 3;
 /// Two transactions, and twice as many runs that wait for one.
@@ -210,4 +212,46 @@ async fn a_claim_that_was_never_sent_is_not_withdrawn() {
     drop(taken);
     instance.layer.drain().await;
     assert_eq!((instance.runs(), instance.rows("tower_once").await), (0, 0));
+}
+
+/// Takes claims, but answers no other write while it is stalled.
+struct Stalling(MemoryStore, AtomicBool);
+
+impl Store for Stalling {
+    fn insert(&self, write: Write) -> StoreFuture<'_, Written> {
+        self.0.insert(write)
+    }
+
+    fn read(&self, id: RecordId) -> StoreFuture<'_, Option<Entry>> {
+        self.0.read(id)
+    }
+
+    fn swap(&self, expected: Bytes, write: Write) -> StoreFuture<'_, Written> {
+        if self.1.load(SeqCst) {
+            return Box::pin(std::future::pending());
+        }
+        self.0.swap(expected, write)
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn past_256_mib_a_response_that_waits_for_the_store_leaves_its_status() {
+    let store = Arc::new(Stalling(MemoryStore::with_max_bytes(1 << 30), true.into()));
+    let layer = OnceLayer::builder(store.clone(), Scope::shared()).max_response_body(100 << 20);
+    let layer = layer.build().unwrap();
+    let respond = async |Path(length): Path<usize>| vec![0_u8; length];
+    let app: Router = Router::new().route("/{length}", post(respond)).layer(layer.clone());
+    let statuses = async || {
+        let mut statuses = Vec::new();
+        for (key, length) in [100 << 20, 100 << 20, 100 << 20, 100].into_iter().enumerate() {
+            let request = Request::post(format!("/{length}")).header("idempotency-key", key);
+            let response = app.clone().oneshot(request.body(Body::empty()).unwrap()).await;
+            statuses.push(response.unwrap().status());
+        }
+        statuses
+    };
+    assert_eq!(statuses().await, [200; 4]);
+    store.1.store(false, SeqCst);
+    layer.drain().await;
+    assert_eq!(statuses().await, [200, 200, 409, 200]);
 }

@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::lease::Lease;
 use super::machine::{Ending, Purpose, Settled, Settlement};
+use super::shared::RETRIED_BYTES;
 use super::terms::Kind;
 use crate::store::{StoreError, StoreErrorKind};
 use crate::telemetry;
@@ -19,11 +20,15 @@ const FIRST_RETRY: Duration = Duration::from_millis(20);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
 /// Allows for a few late writes of this owner's to land between the tries.
 const MAX_TRIES: usize = 8;
+/// A value up to this long is retried whole, and bounded by `max_detached` alone.
+const SMALL: usize = 16 << 10;
 
 impl Lease {
     pub(super) fn settlement(&self, ending: &Ending) -> Settlement {
-        let settlement =
-            self.hold.lock().settle(&self.engine.terms, ending, self.started.elapsed());
+        // Only a record that is freed needs the time, and the clock is slow.
+        let elapsed =
+            if matches!(ending, Ending::Done(_)) { Duration::ZERO } else { self.started.elapsed() };
+        let settlement = self.hold.lock().settle(&self.engine.terms, ending, elapsed);
         if settlement.purpose == Purpose::Doubt {
             self.report_doubt();
         }
@@ -72,6 +77,12 @@ impl Lease {
         self: Arc<Self>,
         mut settlement: Settlement,
     ) -> Option<Settled> {
+        let length = settlement.swap.write.value.len();
+        let share = u32::try_from(length).unwrap_or(u32::MAX).min(RETRIED_BYTES);
+        let room = (length > SMALL).then(|| self.engine.shared.retried.try_acquire_many(share));
+        if let Some(Err(_)) = room {
+            self.shorten(&mut settlement);
+        }
         let give_up = Instant::now() + RETRY_FOR;
         let mut pause = FIRST_RETRY;
         let error = loop {

@@ -21,6 +21,8 @@ use crate::store::{Page, Scan, Store, StoreError, StoreErrorKind, Written};
 use crate::telemetry::{self, StoreTimer};
 
 const WITHDRAWALS_AT_ONCE: usize = 16;
+/// The large responses that can wait for a slow store. Others are stored as their status alone.
+pub(super) const RETRIED_BYTES: u32 = 256 << 20;
 
 /// A store and the work in progress on it, shared by a layer and those built from it.
 pub(crate) struct Shared {
@@ -31,6 +33,7 @@ pub(crate) struct Shared {
     pub(crate) tasks: Arc<Tasks>,
     pub(super) queues: Queues,
     pub(super) withdrawals: Semaphore,
+    pub(super) retried: Semaphore,
 }
 
 impl Shared {
@@ -44,6 +47,7 @@ impl Shared {
             tasks: Arc::default(),
             queues: Queues::default(),
             withdrawals: Semaphore::new(WITHDRAWALS_AT_ONCE),
+            retried: Semaphore::new(RETRIED_BYTES as usize),
         })
     }
 
