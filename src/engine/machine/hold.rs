@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::meet::{Found, Prior, Reason, Wish};
+use super::meet::{Found, Prior, Reason, Wish, is_stuck};
 use crate::RecordId;
 use crate::engine::notes::{Description, Lookups, Notes, StepState};
 use crate::engine::record::{FREE_LIFETIME, Owner, Record, State, Submit};
@@ -140,6 +140,7 @@ impl Hold {
         write.is_provisional = terms.transactional;
         let fresh = Reason::Free { lifetime: FREE_LIFETIME, payload_is_fixed: false };
         let reason = prior.map_or(fresh, |prior| prior.reason);
+        let resumes_steps = matches!(reason, Reason::Resume { .. }) && submit.doubtful;
         let hold = Self {
             id,
             owner,
@@ -149,10 +150,10 @@ impl Hold {
             renewals: 0,
             value,
             notes,
-            is_covered: false,
+            is_covered: resumes_steps,
             effect_began: false,
             payload_is_fixed: matches!(reason, Reason::Free { payload_is_fixed: true, .. }),
-            inherits_grace: matches!(reason, Reason::Resume { .. } | Reason::Lookup { .. }),
+            inherits_grace: resumes_steps || matches!(reason, Reason::Lookup { .. }),
             progress: None,
         };
         (hold, Swap { expected: prior.map(|prior| prior.value.clone()), write })
@@ -216,15 +217,15 @@ impl Hold {
 
     /// Whether a read before the last write would let more of the grace count.
     pub(crate) fn is_serving_grace(&self) -> bool {
-        self.inherits_grace && !self.notes().grace_left(Duration::ZERO).is_zero()
+        self.inherits_grace && !is_stuck(&self.notes())
     }
 
     /// Counts the time since the last write, or a client that retries without a pause would keep
     /// the grace from passing. It is for the end of a run.
     pub(crate) fn serve_grace(&mut self, found: &Found) {
         if let Some(left) = found.time_left.filter(|_| found.value == self.value) {
-            let passed = millis((self.lease + self.submit.retention()).saturating_sub(left));
-            self.edit(|notes| notes.served_ms = notes.served_ms.saturating_add(passed));
+            let passed = (self.lease + self.submit.retention()).saturating_sub(left);
+            self.edit(|notes| notes.served_ms = served_after(notes, passed));
             self.inherits_grace = false;
         }
     }
@@ -246,12 +247,17 @@ impl Hold {
     }
 }
 
+/// Rounds down, or many quick retries would add up to more time than has passed.
+fn served_after(notes: &Notes<'_>, time: Duration) -> u64 {
+    notes.served_ms.saturating_add(time.as_millis().try_into().unwrap_or(u64::MAX))
+}
+
 /// Carries forward what a claim must not lose of the value that it replaces.
 fn inherit<'a>(prior: &'a Prior, submit: &mut Submit, notes: &mut Notes<'a>) {
     let Some((record, rest)) = Record::decode(&prior.value) else { return };
     let earlier = |idle| {
         let notes = Notes::decode(rest).unwrap_or_default();
-        Notes { served_ms: notes.served_ms.saturating_add(millis(idle)), ..notes }
+        Notes { served_ms: served_after(&notes, idle), ..notes }
     };
     let payload = record.submit().and_then(|submit| submit.payload);
     match prior.reason {
@@ -263,6 +269,10 @@ fn inherit<'a>(prior: &'a Prior, submit: &mut Submit, notes: &mut Notes<'a>) {
             let started_at_ms = earlier.description.started_at_ms;
             let description = Description { started_at_ms, ..notes.description };
             *notes = Notes { description, reconciler: notes.reconciler, lookups: None, ..earlier };
+            // This run may never take its steps, and then no later write would reset the grace.
+            if !notes.has_begun {
+                notes.served_ms = 0;
+            }
         }
         Reason::Lookup { idle, time_left, .. } => {
             *notes = earlier(idle);

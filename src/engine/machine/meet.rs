@@ -177,7 +177,7 @@ fn meet_doubt(terms: &Terms, wish: Wish, found: &Found, submit: Submit, notes: &
     }
     let pause = match notes.lookups {
         // Its client gets the first chance to finish it.
-        None if resumes => Duration::from_millis(notes.grace_ms),
+        None if resumes && !is_stuck(&notes) => Duration::from_millis(notes.grace_ms),
         _ => pause_between_lookups(&notes),
     };
     if idle < pause {
@@ -188,6 +188,12 @@ fn meet_doubt(terms: &Terms, wish: Wish, found: &Found, submit: Submit, notes: &
 
 fn take_over(found: &Found, series: Owner, reason: Reason) -> Next {
     Next::Claim(Some(Box::new(Prior { value: found.value.clone(), series, reason })))
+}
+
+/// Whether retries have gone on for two graces and begun no step. Their client is never away for
+/// long, and must not keep the submit from the sweep that could finish it.
+pub(super) fn is_stuck(notes: &Notes<'_>) -> bool {
+    notes.served_ms >= notes.grace_ms.saturating_mul(2)
 }
 
 /// Doubles from an eighth of the grace, or a second if that is less, to 64 times as much.
