@@ -44,6 +44,7 @@ pub(crate) enum Reconciled {
 }
 
 #[derive(Clone)]
+#[cfg_attr(test, derive(Hash))]
 pub(crate) struct Settlement {
     /// The write to send next.
     pub(crate) swap: Swap,
