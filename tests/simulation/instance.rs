@@ -16,9 +16,7 @@ use tower_once::{
 
 use crate::handler::Ledger;
 use crate::store::Link;
-use crate::world::{COOLDOWN, LEASE, MAX_RUN, Mode, Process};
-
-const STORE_TIMEOUT: Duration = Duration::from_millis(100);
+use crate::world::{COOLDOWN, LEASE, MAX_RUN, Mode, Process, STORE_TIMEOUT};
 
 /// What a client hears.
 #[derive(Debug, PartialEq)]
@@ -28,6 +26,7 @@ pub enum Answer {
         replayed: bool,
     },
     Refused(&'static str),
+    /// With no `Retry-After`.
     InDoubt(RecordId),
     /// The handler's own error, or a broken connection.
     Error,
@@ -106,14 +105,15 @@ impl Instance {
     }
 }
 
-async fn hear<B: http_body::Body<Data = Bytes>>(
+pub async fn hear<B: http_body::Body<Data = Bytes>>(
     response: impl Future<Output = Result<Response<B>, BoxError>>,
 ) -> Answer {
     let Ok((head, body)) = response.await.map(Response::into_parts) else {
         return Answer::Error;
     };
     if let Some(rejection) = head.extensions.get::<Rejection>() {
-        return rejection.record_id().map_or(Answer::Refused(rejection.code()), Answer::InDoubt);
+        let lasting = rejection.record_id().filter(|_| !head.headers.contains_key("retry-after"));
+        return lasting.map_or(Answer::Refused(rejection.code()), Answer::InDoubt);
     }
     match body.collect().await {
         Ok(body) if head.status.is_success() => Answer::Success {

@@ -9,7 +9,9 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use tower_once::RecordId;
-use tower_once::store::{Entry, Store, StoreError, StoreErrorKind, StoreFuture, Write, Written};
+use tower_once::store::{
+    Entry, Page, Scan, Store, StoreError, StoreErrorKind, StoreFuture, Write, Written,
+};
 
 use crate::world::{LEASE, Process, World};
 
@@ -19,11 +21,14 @@ struct Row {
     /// Only a held lock lives for exactly one lease.
     is_held_lock: bool,
     writer: Arc<Process>,
+    /// Gives a scan an order that a seed repeats, which a token's id does not.
+    serial: u64,
 }
 
 #[derive(Default)]
 pub struct Records {
     rows: HashMap<RecordId, Row>,
+    writes: u64,
     /// When a held lock last ran out, with no release and no cooldown.
     pub lock_lapsed: Option<Instant>,
 }
@@ -45,16 +50,25 @@ impl Records {
         None
     }
 
+    fn scan(&mut self, scan: &Scan) -> Page {
+        let mut ids: Vec<_> = self.rows.keys().copied().collect();
+        ids.sort_by_key(|id| self.rows[id].serial);
+        let live = ids.into_iter().filter_map(|id| Some((id, self.read(id)?)));
+        Page::new(live.filter(|(_, entry)| scan.wants(&entry.value)).collect(), None)
+    }
+
     fn write(&mut self, expected: Option<&Bytes>, write: &Write, by: &Arc<Process>) -> Written {
         let found = self.read(write.id).map(|entry| entry.value);
         if found.as_ref() != expected {
             return found.map_or(Written::Absent, Written::Found);
         }
+        self.writes += 1;
         let row = Row {
             value: write.value.clone(),
             expires: Instant::now() + write.ttl,
             is_held_lock: write.ttl == LEASE,
             writer: Arc::clone(by),
+            serial: self.writes,
         };
         self.rows.insert(write.id, row);
         Written::Applied
@@ -90,6 +104,9 @@ impl Link {
         };
         let broken = || StoreError::new(StoreErrorKind::Uncertain, "the connection broke");
         let exchange = async {
+            if self.process.is_cut_off() {
+                return pending().await;
+            }
             let (mut there, mut back) = (world.millis(0..8), world.millis(0..8));
             if world.is_stormy() && world.chance(fault_rate) {
                 match world.roll(0..8) {
@@ -154,5 +171,9 @@ impl Store for Link {
 
     fn swap(&self, expected: Bytes, write: Write) -> StoreFuture<'_, Written> {
         self.write(Some(expected), write)
+    }
+
+    fn scan(&self, scan: Scan) -> StoreFuture<'_, Page> {
+        Box::pin(self.call(move |records| records.scan(&scan)))
     }
 }

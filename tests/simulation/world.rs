@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 pub const LEASE: Duration = Duration::from_millis(300);
 pub const COOLDOWN: Duration = Duration::from_millis(450);
 pub const MAX_RUN: Duration = Duration::from_secs(4);
+pub const STORE_TIMEOUT: Duration = Duration::from_millis(100);
 /// Faults begin only within this many milliseconds of the start.
 pub const STORMY_MS: u64 = 2500;
 
@@ -54,8 +55,12 @@ pub struct World {
 impl World {
     pub fn new(seed: u64) -> Arc<Self> {
         use Mode::*;
+        Self::in_mode(seed, [Key, Content, Token, Rerun, Lock, LockInsideKey][(seed % 6) as usize])
+    }
+
+    pub fn in_mode(seed: u64, mode: Mode) -> Arc<Self> {
         Arc::new(Self {
-            mode: [Key, Content, Token, Rerun, Lock, LockInsideKey][(seed % 6) as usize],
+            mode,
             history: Mutex::default(),
             dice: Mutex::new(StdRng::seed_from_u64(seed)),
             began: Instant::now(),
@@ -99,11 +104,13 @@ pub struct Process {
     pub number: usize,
     dead: AtomicBool,
     paused_until: Mutex<Instant>,
+    cut_off_until: Mutex<Instant>,
 }
 
 impl Process {
     pub fn new(number: usize) -> Arc<Self> {
-        Arc::new(Self { number, dead: false.into(), paused_until: Mutex::new(Instant::now()) })
+        let now = || Mutex::new(Instant::now());
+        Arc::new(Self { number, dead: false.into(), paused_until: now(), cut_off_until: now() })
     }
 
     pub fn crash(&self) {
@@ -116,6 +123,15 @@ impl Process {
 
     pub fn pause(&self, time: Duration) {
         *self.paused_until.lock() = Instant::now() + time;
+    }
+
+    /// It runs on, but cannot reach the store.
+    pub fn cut_off(&self, time: Duration) {
+        *self.cut_off_until.lock() = Instant::now() + time;
+    }
+
+    pub fn is_cut_off(&self) -> bool {
+        Instant::now() < *self.cut_off_until.lock()
     }
 
     /// Polls `work` only while the process is running.
