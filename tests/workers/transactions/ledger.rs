@@ -15,7 +15,7 @@ pub type Job = Result<(), AnyFailure>;
 pub struct Ledger {
     pub store: AnyStore,
     pub jobs: Jobs,
-    observer: Pool<Db>,
+    pub observer: Pool<Db>,
 }
 
 impl Ledger {

@@ -2,17 +2,20 @@
 
 use std::future::pending;
 
+use axum::{Router, routing};
 use tokio::sync::oneshot;
 use tower_once::store::MemoryStore;
-use tower_once::{Attempt, LockBuilder, LockError, LockLayer, Scope};
+use tower_once::{Attempt, LockBuilder, LockError, LockLayer, OnceLayer, Scope};
 
+use super::SqlStore;
 use super::ledger::{Job, Ledger, book};
-use crate::support::AMPLE;
+use crate::support::{AMPLE, post};
 
 mod test {
     use super::Ledger;
 
     scenario!(the_lock_outlasts_the_commit);
+    scenario!(a_handlers_lock_outlasts_the_commit);
     scenario!(a_dropped_lock_outlasts_the_commit);
     scenario!(only_a_commit_starts_the_cooldown);
 }
@@ -41,6 +44,20 @@ async fn the_lock_outlasts_the_commit(ledger: Ledger) {
     };
     ledger.jobs.try_run("bookings", "m1", job).await.unwrap();
     assert_eq!(lock.run_pair(7, 42, |_| ledger.rows()).await.unwrap(), 2);
+}
+
+async fn a_handlers_lock_outlasts_the_commit(ledger: Ledger) {
+    let lock = lock().build().unwrap();
+    let inner = lock.clone();
+    let handler = async move |attempt: Attempt| {
+        inner.run(42, |_| book(&attempt)).await.unwrap().unwrap();
+        assert!(is_busy(&inner).await);
+    };
+    let once = OnceLayer::builder(SqlStore::new(ledger.observer.clone()), Scope::shared());
+    let once = once.store_timeout(AMPLE).transactional().build().unwrap();
+    let app = Router::new().route("/", routing::post(handler)).layer(once);
+    assert_eq!(post(&app, &[("idempotency-key", "k")]).await, "200");
+    assert_eq!(lock.run(42, |_| ledger.rows()).await.unwrap(), 1);
 }
 
 async fn a_dropped_lock_outlasts_the_commit(ledger: Ledger) {

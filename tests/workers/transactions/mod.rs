@@ -6,12 +6,13 @@ use tower_once::{Attempt, JobError, JobFailure, TxError};
 use crate::support::builder;
 
 macro_rules! database {
-    ($module:ident, $database:ty, $url:ident, $needs:literal) => {
+    ($module:ident, $database:ty, $store:ident, $url:ident, $needs:literal) => {
         #[path = "."]
         mod $module {
             use crate::support::{$module as store_at, $url as fresh_url};
 
             type Db = $database;
+            type SqlStore = tower_once::store::$store;
 
             macro_rules! scenario {
                 ($name:ident) => {
@@ -30,8 +31,8 @@ macro_rules! database {
     };
 }
 
-database!(postgres, sqlx::Postgres, postgres_url, "needs postgres");
-database!(mariadb, sqlx::MySql, mariadb_url, "needs mariadbd");
+database!(postgres, sqlx::Postgres, PostgresStore, postgres_url, "needs postgres");
+database!(mariadb, sqlx::MySql, MySqlStore, mariadb_url, "needs mariadbd");
 
 async fn sqlite() -> SqliteStore {
     let pool = sqlx::sqlite::SqlitePoolOptions::new().max_connections(1);
