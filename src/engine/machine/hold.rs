@@ -281,7 +281,11 @@ fn inherit<'a>(prior: &'a Prior, submit: &mut Submit, notes: &mut Notes<'a>) {
             let run_lapsed = matches!(record.state, State::Pending { .. });
             let first = Lookups { run: record.owner, run_lapsed, count: 0, found_no_effect: false };
             let last = notes.lookups.unwrap_or(first);
-            let count = last.count.saturating_add(1);
+            // Calls that only waited out the grace must not lengthen the pause after an error.
+            let has_waited = last.found_no_effect
+                && notes.steps.is_empty()
+                && notes.grace_left(Duration::ZERO).is_zero();
+            let count = if has_waited { 1 } else { last.count.saturating_add(1) };
             notes.lookups = Some(Lookups { count, found_no_effect: false, ..last });
         }
     }

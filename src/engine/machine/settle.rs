@@ -124,6 +124,12 @@ impl Hold {
         prior: Option<&Prior>,
         elapsed: Duration,
     ) -> Settlement {
+        // The reconciler was not called, so the store's trouble must not make it back off.
+        if matches!(self.reason, Reason::Lookup { .. }) {
+            self.edit(|notes| {
+                notes.lookups.iter_mut().for_each(|last| last.count = last.count.saturating_sub(1));
+            });
+        }
         let failed = self.settle(terms, &Ending::Failed, elapsed);
         Settlement {
             insert_if_absent: prior.is_none() && !failed.swap.write.ttl.is_zero(),

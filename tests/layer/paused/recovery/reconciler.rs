@@ -211,3 +211,17 @@ async fn the_transactional_mode_takes_neither_a_reconciler_nor_steps() {
     assert_eq!(new().resumable().build().unwrap_err().setting(), "resumable");
     assert_eq!(Lookup::saying(Says::Done).on(new()).build().unwrap_err().setting(), "reconcile");
 }
+
+#[tokio::test(start_paused = true)]
+async fn waiting_out_the_grace_does_not_lengthen_the_pause_after_an_error() {
+    let (handler, lookup) = (Handler::default(), Lookup::saying(Says::NoEffect));
+    let app = handler.behind(lookup.on(on(&MemoryStore::new())));
+    keyed().doing("500").send(&app).await;
+    for _ in 0..GRACE.as_secs() {
+        assert_eq!(keyed().send(&app).await, "409 in-flight");
+        sleep(SECOND).await;
+    }
+    lookup.say(Says::CannotTell, 0);
+    let reply = keyed().send(&app).await;
+    assert_eq!((reply.summary(), retry_after(&reply)), ("500 in-doubt".into(), Some(1)));
+}
