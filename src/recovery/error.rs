@@ -63,9 +63,8 @@ impl StepError {
         matches!(self.problem, Problem::NoEffect)
     }
 
-    /// Logged here, since a handler may make any response of it.
-    pub(super) fn logged(self) -> Self {
-        let error = &self as &dyn Error;
+    pub(super) fn log(&self) {
+        let error = self as &dyn Error;
         match self.problem {
             Problem::NoEffect | Problem::Refused(StepRefusal::InGrace(_)) => {
                 tracing::info!(error, "a step gave no value");
@@ -75,7 +74,6 @@ impl StepError {
             }
             _ => tracing::error!(error, "a step gave no value"),
         }
-        self
     }
 }
 

@@ -12,6 +12,8 @@ use super::error::{Problem, StepError};
 use super::steps::Steps;
 use crate::BoxError;
 use crate::engine::{Lease, Plan, Recovery};
+#[cfg(feature = "testing")]
+use crate::testing::tripwire::{Moment, crash_point};
 
 /// A step that gives a `T` or fails with an `E`, from [`Steps::step`].
 ///
@@ -87,17 +89,27 @@ where
     /// # Errors
     ///
     /// If `effect` fails, or the step may not run. The error says why, and names the cure.
-    pub async fn run<F>(mut self, effect: impl FnOnce(String) -> F) -> Result<T, StepError>
+    pub async fn run<F>(self, effect: impl FnOnce(String) -> F) -> Result<T, StepError>
     where
         F: Future<Output = Result<T, E>>,
     {
-        let lease = match self.prepare().await.map_err(StepError::logged)? {
+        let steps = self.steps;
+        self.run_effect(effect).await.map_err(|error| steps.report(error))
+    }
+
+    async fn run_effect<F>(mut self, effect: impl FnOnce(String) -> F) -> Result<T, StepError>
+    where
+        F: Future<Output = Result<T, E>>,
+    {
+        let lease = match self.prepare().await? {
             Break(value) => return Ok(value),
             Continue(lease) => lease,
         };
         let Self { steps, name, recovery, is_harmless, .. } = self;
         let opened = lease.open_step(&name, recovery).await;
-        opened.map_err(|unwritten| StepError::unwritten(&name, unwritten).logged())?;
+        opened.map_err(|unwritten| StepError::unwritten(&name, unwritten))?;
+        #[cfg(feature = "testing")]
+        crash_point(lease.id, &name, Moment::BeforeEffect).await;
         let (value, json) = match effect(steps.downstream_id(&name)).await {
             Ok(value) => with_json(value),
             Err(error) => {
@@ -108,10 +120,14 @@ where
                     lease.hold.lock().fail_step();
                     Problem::Failed
                 };
-                return Err(StepError::new(&name, problem).caused_by(error).logged());
+                return Err(StepError::new(&name, problem).caused_by(error));
             }
         };
+        #[cfg(feature = "testing")]
+        crash_point(lease.id, &name, Moment::AfterEffect).await;
         lease.finish_step(&name, json).await;
+        #[cfg(feature = "testing")]
+        crash_point(lease.id, &name, Moment::AfterRecord).await;
         Ok(value)
     }
 
@@ -149,6 +165,19 @@ where
     /// As [`run`](Self::run), and if the layer's store is not on this kind of database.
     #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
     pub async fn transaction<DB, F>(
+        self,
+        effect: impl FnOnce(crate::Tx<DB>) -> F,
+    ) -> Result<T, StepError>
+    where
+        DB: sqlx::Database,
+        F: Future<Output = Result<T, E>>,
+    {
+        let steps = self.steps;
+        self.run_transaction(effect).await.map_err(|error| steps.report(error))
+    }
+
+    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+    async fn run_transaction<DB, F>(
         mut self,
         effect: impl FnOnce(crate::Tx<DB>) -> F,
     ) -> Result<T, StepError>
@@ -161,31 +190,35 @@ where
         if self.recovery == Recovery::Stop {
             self.recovery = Recovery::Transaction;
         }
-        let lease = match self.prepare().await.map_err(StepError::logged)? {
+        let lease = match self.prepare().await? {
             Break(value) => return Ok(value),
             Continue(lease) => lease,
         };
         let Self { steps, name, recovery, .. } = self;
         let error = |problem| StepError::new(&name, problem);
         if !lease.engine.shared.is_on::<DB::Connection>() {
-            return Err(steps.stop(error(Problem::WrongStore(DB::NAME))).logged());
+            return Err(steps.stop(error(Problem::WrongStore(DB::NAME))));
         }
         let begun = StepTransaction::begin(lease, &name).await;
-        let step = begun.map_err(|unwritten| StepError::unwritten(&name, unwritten).logged())?;
+        let step = begun.map_err(|unwritten| StepError::unwritten(&name, unwritten))?;
         let tx = crate::Tx::new(Arc::clone(&step.transaction));
-        let result = effect(tx).await.map(with_json).map_err(Into::<BoxError>::into);
-        match result {
-            Ok((value, json)) => match step.commit(json).await {
-                Ok(()) => Ok(value),
-                Err(cause) => Err(error(Problem::NotCommitted).caused_by(cause.into_cause())),
-            },
-            Err(cause) => Err(match step.roll_back(recovery).await {
-                Ok(true) => error(Problem::NoEffect).caused_by(cause),
-                Ok(false) => error(Problem::Failed).caused_by(cause),
-                Err(cause) => error(Problem::NotCommitted).caused_by(cause.into_cause()),
-            }),
-        }
-        .map_err(StepError::logged)
+        let (value, json) = match effect(tx).await.map(with_json).map_err(Into::<BoxError>::into) {
+            Ok(value) => value,
+            Err(cause) => {
+                return Err(match step.roll_back(recovery).await {
+                    Ok(true) => error(Problem::NoEffect).caused_by(cause),
+                    Ok(false) => error(Problem::Failed).caused_by(cause),
+                    Err(cause) => error(Problem::NotCommitted).caused_by(cause.into_cause()),
+                });
+            }
+        };
+        #[cfg(feature = "testing")]
+        crash_point(lease.id, &name, Moment::BeforeCommit).await;
+        let committed = step.commit(json).await;
+        committed.map_err(|cause| error(Problem::NotCommitted).caused_by(cause.into_cause()))?;
+        #[cfg(feature = "testing")]
+        crash_point(lease.id, &name, Moment::AfterRecord).await;
+        Ok(value)
     }
 }
 

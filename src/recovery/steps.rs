@@ -91,7 +91,7 @@ impl Steps {
                 steps.iter().find(|step| step.name == name).map(|step| step.state.clone())
             }
             Source::NotResumable => {
-                return Err(StepError::new(name, Problem::NotResumable).logged());
+                return Err(self.report(StepError::new(name, Problem::NotResumable)));
             }
         };
         match state {
@@ -101,7 +101,7 @@ impl Steps {
                 Err(self.stop(StepError::new(name, Problem::Refused(StepRefusal::ValueLost))))
             }
         }
-        .map_err(StepError::logged)
+        .map_err(|error| self.report(error))
     }
 
     pub(super) fn value<T: DeserializeOwned>(
@@ -114,6 +114,16 @@ impl Steps {
             let cause = format!("{:?} error at byte {}", error.classify(), error.column());
             self.stop(StepError::new(name, Problem::ValueUnreadable).caused_by(cause))
         })
+    }
+
+    /// Every error passes through here on its way to the handler, which may make anything of it.
+    pub(super) fn report(&self, error: StepError) -> StepError {
+        error.log();
+        #[cfg(feature = "testing")]
+        if let Source::Held(lease) = &self.source {
+            crate::testing::tripwire::note_error(lease.id, &error);
+        }
+        error
     }
 
     /// Keeps the run from going on, even if the handler ignores `error`.
