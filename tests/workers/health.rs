@@ -27,17 +27,20 @@ async fn a_sound_store_is_ready(store: AnyStore) {
 
 #[tokio::test]
 async fn it_leaves_nothing_and_fails_no_later_than_a_claim() {
-    let store = MemoryStore::with_max_bytes(16 << 10);
-    let jobs = builder(store.clone()).build().unwrap();
-    jobs.check().await.unwrap();
-    assert_eq!(store.used_bytes(), 0);
-    let mut key = 0;
-    while jobs.check().await.is_ok() {
-        key += 1;
-        assert!(can_run(&jobs, key).await);
+    // Some of these leave room for a small record at the end, but not for a claim.
+    for max_bytes in (8192..8704).step_by(16) {
+        let store = MemoryStore::with_max_bytes(max_bytes);
+        let jobs = builder(store.clone()).build().unwrap();
+        jobs.check().await.unwrap();
+        assert_eq!(store.used_bytes(), 0);
+        let mut key = 0;
+        while jobs.check().await.is_ok() {
+            key += 1;
+            assert!(can_run(&jobs, key).await);
+        }
+        assert!(key > 5);
+        assert_eq!(jobs.check().await.unwrap_err().kind(), StoreErrorKind::Full);
     }
-    assert!(key > 10);
-    assert_eq!(jobs.check().await.unwrap_err().kind(), StoreErrorKind::Full);
 }
 
 #[tokio::test(start_paused = true)]
