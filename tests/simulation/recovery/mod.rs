@@ -257,11 +257,11 @@ impl Schedule {
         let submit = self.site.ids.lock().iter().position(|id| *id == Some(doubt.record_id()));
         let is_done = submit.is_some_and(|n| !self.site.provider.effects_of(n).is_empty());
         let submit = submit.unwrap_or_default();
-        let is_old = doubt.path().is_none();
-        // With no sweep, nobody comes back for a doubt that arose after the clients had stopped.
-        let is_excused = is_old || !self.has_sweeps;
-        self.world.require(is_excused, "no doubt is left for a person", submit);
-        self.world.note(if is_old { "old doubt resolved" } else { "doubt resolved" }, submit);
+        if doubt.path().is_some() {
+            // With no sweep, a doubt that arose after the clients had stopped waits for a retry.
+            return self.world.require(!self.has_sweeps, "no doubt is left for a person", submit);
+        }
+        self.world.note("old doubt resolved", submit);
         let done = Resolution::Done(Response::new(RECEIPT.into()));
         let resolution = if is_done { done } else { Resolution::NoEffect };
         let resolved = console.once.resolve_doubt(doubt, resolution).await;

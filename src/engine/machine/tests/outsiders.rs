@@ -54,7 +54,7 @@ impl Turn<'_> {
         if state_of(&found) != Some(RecordState::InDoubt)
             || !grace_left(terms, &found).is_zero()
             || self.world.actors.iter().any(is_under_way)
-            // A rerun starts the grace again, which says nothing of the run before it.
+            // A run that is not dropped at its lapse can make its call after the grace.
             || (!terms.recovers() && !self.world.late_effects.is_empty())
         {
             return;

@@ -1,25 +1,20 @@
-//! A handler or a reconciler at work, as `engine::steps` and `engine::commit` drive it.
-
-use std::time::Duration;
+//! A handler or a reconciler at work, and how it ends.
 
 use super::super::meet::Reason;
-use super::super::{
-    Answer, Ending, Finding, Hold, Obstacle, Plan, Reconciled, Recovery, Renewed, Swap,
-};
+use super::super::{Answer, Ending, Finding, Hold, Reconciled, Renewed};
 use super::scenarios::{Effects, Op};
 use super::turn::{Actor, Turn};
-use super::world::{LOCK, SUBMIT, notes_in};
-use crate::engine::notes::StepState;
+use super::world::LOCK;
 use crate::engine::terms::{OnDoubt, Terms};
 
 #[derive(Clone, Hash)]
 pub(super) struct Run {
     instance: usize,
-    hold: Hold,
+    pub(super) hold: Hold,
     lock: Option<Hold>,
     /// How many of its ops are behind it.
-    at: usize,
-    stage: Stage,
+    pub(super) at: usize,
+    pub(super) stage: Stage,
     /// The effects that it knows of.
     known: Effects,
     pub(super) has_lapsed: bool,
@@ -27,7 +22,7 @@ pub(super) struct Run {
 
 /// What a run does next within an op.
 #[derive(Clone, Copy, PartialEq, Hash)]
-enum Stage {
+pub(super) enum Stage {
     Plan,
     Open,
     Call,
@@ -37,7 +32,7 @@ enum Stage {
 }
 
 /// Why a run goes no further.
-enum Stop {
+pub(super) enum Stop {
     /// With a success, or with a refusal of its own.
     Answers,
     /// With a status that says that nothing happened.
@@ -69,11 +64,11 @@ impl Run {
         terms.recovers() && self.has_lapsed && !matches!(self.stage, Stage::Begin | Stage::Commit)
     }
 
-    fn is_lookup(&self) -> bool {
+    pub(super) fn is_lookup(&self) -> bool {
         matches!(self.hold.reason, Reason::Lookup { .. })
     }
 
-    fn next_op(&mut self, effects: Effects) {
+    pub(super) fn next_op(&mut self, effects: Effects) {
         (self.at, self.stage, self.known) = (self.at + 1, Stage::Plan, self.known | effects);
     }
 }
@@ -175,149 +170,6 @@ impl Turn<'_> {
         }
         self.land(effects);
         Ok(())
-    }
-
-    fn send(&mut self, run: &mut Run, swap: Swap) -> Option<Renewed> {
-        self.write(&swap).map(|written| run.hold.after_renewal(swap, written))
-    }
-
-    fn plan(
-        &mut self,
-        run: &mut Run,
-        terms: &Terms,
-        name: &str,
-        effects: Effects,
-        recovery: Recovery,
-    ) -> Result<(), Stop> {
-        if run.at == 0 && run.hold.submit.doubtful && !run.is_lookup() && self.fault("early 4xx") {
-            return Err(Stop::Answers);
-        }
-        run.hold.is_covered = true;
-        match run.hold.plan_step(terms, name, recovery) {
-            Err(_) => {
-                self.note("step refused");
-                return Err(Stop::Answers);
-            }
-            Ok(Plan::Replay(value)) => {
-                self.note("step replayed");
-                run.next_op(value[0]);
-            }
-            Ok(Plan::Check) if self.world.landed & effects != 0 => {
-                self.note("check finds it");
-                Self::keep_value(run, terms, name, effects);
-            }
-            Ok(Plan::Check) if run.hold.after_empty_check().is_err() => {
-                self.note("check within the grace");
-                return Err(Stop::Answers);
-            }
-            Ok(_) if recovery == Recovery::Transaction => {
-                run.hold.begin_step(terms);
-                run.stage = Stage::Begin;
-            }
-            Ok(_) => return self.open(run, terms, name, recovery),
-        }
-        Ok(())
-    }
-
-    fn open(
-        &mut self,
-        run: &mut Run,
-        terms: &Terms,
-        name: &str,
-        recovery: Recovery,
-    ) -> Result<(), Stop> {
-        let swap = run.hold.open_step(terms, name);
-        self.require(swap.write.is_claim, "a step's write is as durable as a claim");
-        match self.send(run, swap) {
-            Some(Renewed::Again) => run.stage = Stage::Open,
-            Some(Renewed::Landed) => {
-                let notes = self.world.value(SUBMIT).and_then(|value| notes_in(value));
-                let steps = notes.unwrap_or_default().steps;
-                let finished = steps.iter().filter(|step| step.state != StepState::Open).count();
-                let is_recorded = (finished, steps.len()) == (run.at, run.at + 1)
-                    && self.world.value(SUBMIT).is_some_and(|value| *value == run.hold.value);
-                self.require(is_recorded, "a step starts only once it and those before are stored");
-                run.stage = Stage::Call;
-            }
-            Some(Renewed::Displaced) | None => {
-                self.world.may_be_in_doubt = true;
-                run.hold.undo_step(recovery);
-                run.hold.obstruct(Obstacle::Passing);
-                return Err(Stop::Answers);
-            }
-        }
-        Ok(())
-    }
-
-    fn keep_value(run: &mut Run, terms: &Terms, name: &str, effects: Effects) {
-        run.hold.finish_step(terms, name, Some(vec![effects]));
-        run.stage = Stage::Record;
-    }
-
-    fn after_harmless_error(&mut self, run: &mut Run, recovery: Recovery) -> Stop {
-        self.world.may_be_in_doubt = true;
-        run.hold.undo_step(recovery);
-        if self.maybe("the handler gives its own 4xx") { Stop::Answers } else { Stop::Fails }
-    }
-
-    /// Locks the row, if it holds this owner's value.
-    fn begin(&mut self, run: &mut Run) -> Result<(), Stop> {
-        self.is_void |= self.world.is_in_transaction(SUBMIT);
-        run.hold.is_covered = true;
-        let found = self.world.value(SUBMIT).cloned().unwrap_or_default();
-        if found != run.hold.value && !run.hold.adopt(&found) {
-            return Err(Stop::Breaks);
-        }
-        run.stage = Stage::Commit;
-        Ok(())
-    }
-
-    fn commit(
-        &mut self,
-        run: &mut Run,
-        terms: &Terms,
-        op: Op,
-        effects: Effects,
-    ) -> Result<(), Stop> {
-        let Op::Step(name, _, recovery) = op else {
-            return Err(self.commit_run(run, terms, effects));
-        };
-        if self.fault("rollback") {
-            return Err(self.after_harmless_error(run, recovery));
-        }
-        let (write, _) = run.hold.transaction_step(terms, name, Some(vec![effects]));
-        let is_unanswered = self.mishap("commit unanswered");
-        if !is_unanswered || self.maybe("it has landed") {
-            self.overwrite(&write);
-            self.land(effects);
-        }
-        if is_unanswered {
-            run.hold.fail_step();
-            return Err(Stop::Answers);
-        }
-        run.hold.after_transaction_step(&write);
-        run.has_lapsed = false;
-        run.next_op(effects);
-        Ok(())
-    }
-
-    fn commit_run(&mut self, run: &mut Run, terms: &Terms, effects: Effects) -> Stop {
-        if self.fault("rollback") {
-            return Stop::Fails;
-        }
-        if self.mishap("the handler commits by itself") {
-            self.overwrite(&run.hold.marker(terms));
-            self.land(effects);
-            run.hold.effect_began = self.maybe("the layer notices");
-            return if self.maybe("crash") { Stop::Crashes } else { Stop::Breaks };
-        }
-        let done = run.hold.settle(terms, &Ending::Done(answer(effects)), Duration::ZERO);
-        let is_unanswered = self.fault("commit unanswered");
-        if !is_unanswered || self.maybe("it has landed") {
-            self.overwrite(&done.swap.write);
-            self.land(effects);
-        }
-        if is_unanswered { Stop::Breaks } else { Stop::HasCommitted }
     }
 
     fn finish(&mut self, mut run: Run, terms: &Terms, stop: &Stop) {

@@ -132,7 +132,7 @@ fn transactions() {
     let terms = Terms { transactional: true, ..terms(Kind::Key) };
     explore(&Scenario {
         must_occur: &["commit found by its undo", "marker found"],
-        ..with_operator(scenario(&[instance(terms, &[Op::Transaction(1)])], 1, 2))
+        ..with_operator(scenario(&[instance(terms, &[Op::Transaction(1)])], 1, 3))
     });
 }
 
@@ -164,6 +164,15 @@ fn transaction_and_checked_steps() {
     explore(&Scenario {
         must_occur: &["step replayed", "check within the grace", "check finds it"],
         ..scenario(&[instance(resumable(terms(Kind::Key)), RIDE)], 3, 2)
+    });
+}
+
+#[test]
+fn a_transaction_step_with_an_operator() {
+    let book = instance(resumable(terms(Kind::Key)), &[Op::Step("book", 1, Recovery::Transaction)]);
+    explore(&Scenario {
+        must_occur: &["the step commits by itself", "resolved as done"],
+        ..with_operator(scenario(&[book], 1, 2))
     });
 }
 
