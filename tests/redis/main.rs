@@ -5,6 +5,7 @@
 mod cluster;
 mod crashes;
 mod credentials;
+mod eviction;
 mod faults;
 #[allow(dead_code, reason = "only Sentinel and Cluster use some of it")]
 mod groups;

@@ -8,6 +8,7 @@ mod command;
 mod connect;
 mod credentials;
 mod endpoint;
+mod eviction;
 mod failure;
 mod handshake;
 mod identity;

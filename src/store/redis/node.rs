@@ -7,6 +7,7 @@ use redis::{Cmd, Value};
 
 use super::batch::Batcher;
 use super::endpoint::Endpoint;
+use super::eviction::Eviction;
 use super::large;
 use super::link::Link;
 use super::replication::{Acks, Replicator};
@@ -35,6 +36,8 @@ pub(super) struct Node {
     /// Opened for the first large value, so that those never hold up the small ones.
     large: OnceLock<Lane>,
     batcher: Option<Batcher>,
+    eviction: Arc<Eviction>,
+    _eviction_watch: super::Task,
     #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
     late_check: OnceLock<super::Task>,
 }
@@ -67,12 +70,16 @@ impl Node {
         let small = Lane::open(endpoint, role, settings);
         // In a cluster a script's keys must share a slot, which two records almost never do.
         let batcher = (role == Role::Primary).then(|| Batcher::start(Arc::clone(&small.link)));
+        let eviction = Arc::new(Eviction::default());
+        let watch = Arc::clone(&eviction).watch(Arc::clone(&small.link));
         Self {
             role,
             settings,
             small,
             large: OnceLock::new(),
             batcher,
+            eviction,
+            _eviction_watch: super::Task::spawn(watch),
             #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
             late_check: OnceLock::new(),
         }
@@ -87,15 +94,16 @@ impl Node {
         if let Some(replicator) = &self.small.replicator {
             replicator.link.session().await?;
         }
-        warn_of_risks(&self.small.link, self.role).await
+        warn_of_risks(&self.small.link, self.role, &self.eviction).await
     }
 
     /// Gives the warnings of [`check`](Self::check) in the background, once the server answers.
     #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
     pub(super) fn check_later(&self) {
         let (link, role) = (Arc::clone(&self.small.link), self.role);
+        let eviction = Arc::clone(&self.eviction);
         let check = super::Task::spawn(async move {
-            while warn_of_risks(&link, role).await.is_err() {
+            while warn_of_risks(&link, role, &eviction).await.is_err() {
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
         });
@@ -103,6 +111,9 @@ impl Node {
     }
 
     pub(super) async fn send(&self, command: &Cmd, load: Load) -> Result<Value, StoreError> {
+        if let Some(full) = load.is_claim.then(|| self.eviction.refusal()).flatten() {
+            return Ok(full);
+        }
         let lane = self.lane(load);
         match &lane.replicator {
             Some(replicator) if load.is_claim => replicator.send(vec![command.clone()]).await,
@@ -146,6 +157,9 @@ impl Node {
     /// Sends a command for a slot that this node is still taking over.
     #[cfg(feature = "redis-cluster")]
     pub(super) async fn send_asking(&self, command: &Cmd, load: Load) -> Result<Value, StoreError> {
+        if let Some(full) = load.is_claim.then(|| self.eviction.refusal()).flatten() {
+            return Ok(full);
+        }
         let (lane, commands) = (self.lane(load), vec![redis::cmd("ASKING"), command.clone()]);
         if let Some(replicator) = lane.replicator.as_ref().filter(|_| load.is_claim) {
             return replicator.send(commands).await;
@@ -155,10 +169,14 @@ impl Node {
     }
 }
 
-async fn warn_of_risks(link: &Link, role: Role) -> Result<Abilities, StoreError> {
+async fn warn_of_risks(
+    link: &Link,
+    role: Role,
+    eviction: &Eviction,
+) -> Result<Abilities, StoreError> {
     let (session, server) = (link.session().await?, link.endpoint().to_string());
     if !session.hangs_up {
-        server::warn_of_eviction(&server, link.send(&server::memory_settings()).await?);
+        eviction.note(&server, link.send(&Eviction::question()).await?);
     }
     if role == Role::Primary && session.role.is_none() {
         server::warn_of_hidden_role(&server);

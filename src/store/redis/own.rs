@@ -4,6 +4,7 @@ use futures_util::future::try_join_all;
 use redis::aio::{ConnectionManager, MultiplexedConnection};
 use redis::{Cmd, RedisResult, Value};
 
+use super::eviction::Eviction;
 use super::identity::{Question, ROLE_LASTS, RoleWatch};
 use super::route::Shard;
 use super::server::{self, Abilities, Role};
@@ -58,11 +59,11 @@ impl Own {
     ) -> Result<(Self, Abilities), StoreError> {
         let connection: Box<dyn Connection> = Box::new(connection);
         // A cluster's connection answers for each of its nodes.
-        match connection.send(&server::memory_settings()).await? {
+        match connection.send(&Eviction::question()).await? {
             Value::Map(nodes) => {
-                nodes.into_iter().for_each(|(_, reply)| server::warn_of_eviction(NAME, reply));
+                nodes.into_iter().for_each(|(_, reply)| Eviction::default().note(NAME, reply));
             }
-            reply => server::warn_of_eviction(NAME, reply),
+            reply => Eviction::default().note(NAME, reply),
         }
         let role = match connection.is_cluster() {
             #[cfg(feature = "redis-cluster")]

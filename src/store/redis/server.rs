@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use redis::{Cmd, InfoDict, Value};
+use redis::{Cmd, Value};
 
 use super::command::{self, Key, PROBE};
 use super::failure::{self, unfit, unfit_by};
@@ -189,27 +189,6 @@ fn accept(role: Role, name: &str, reply: Value) -> Result<(), StoreError> {
 
 fn sentinel() -> StoreError {
     unfit("it is a Sentinel, which holds no records; use connect_sentinel")
-}
-
-/// Asks for the memory settings. More hosts allow `INFO` than `CONFIG`.
-pub(super) fn memory_settings() -> Cmd {
-    redis::cmd("INFO").arg("memory").take()
-}
-
-/// Warns if the reply to [`memory_settings`] shows that records can be evicted.
-pub(super) fn warn_of_eviction(server: &str, reply: Value) {
-    let info: Option<InfoDict> = redis::from_redis_value(reply).ok();
-    let setting = |name| info.as_ref().and_then(|info| info.get::<String>(name));
-    match setting("maxmemory_policy") {
-        None => tracing::debug!(server, "Redis hides its eviction policy"),
-        Some(policy) if policy == "noeviction" || setting("maxmemory").as_deref() == Some("0") => {}
-        Some(policy) => tracing::warn!(
-            server,
-            policy,
-            "Redis can evict records, and a submit whose record is evicted can run twice; \
-             set maxmemory-policy to noeviction"
-        ),
-    }
 }
 
 pub(super) fn warn_of_hidden_role(server: &str) {

@@ -13,6 +13,7 @@ use tokio::sync::mpsc;
 use crate::store::StoreError;
 use crate::store::redis::Task;
 use crate::store::redis::endpoint::Endpoint;
+use crate::store::redis::eviction::Eviction;
 use crate::store::redis::failure::refused;
 use crate::store::redis::link::Link;
 use crate::store::redis::pipeline;
@@ -74,7 +75,7 @@ impl Voter {
             return Ok(None);
         }
         let report = self.link.send(&redis::cmd("INFO")).await?;
-        server::warn_of_eviction(&self.endpoint().to_string(), report.clone());
+        Eviction::default().note(&self.endpoint().to_string(), report.clone());
         Ok(redis::from_redis_value(report).ok().and_then(|info: InfoDict| info.get("run_id")))
     }
 
