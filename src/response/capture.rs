@@ -13,7 +13,8 @@ use tokio::task::coop;
 
 use super::pipe::{self, End, Piece, Receiver, Sender};
 use super::stored::{Draft, Keep};
-use super::{Judge, Ruling};
+use super::web::Frames;
+use super::{Judge, Ruling, grpc};
 use crate::BoxError;
 use crate::body::Chunks;
 use crate::engine::{Answer, Ending, Run};
@@ -34,6 +35,8 @@ pub(crate) struct Capture<B> {
     read_ahead: usize,
     draft: Draft,
     judge: Judge,
+    /// For gRPC-Web, where the head has left the outcome open.
+    frames: Option<Box<Frames>>,
 }
 
 /// What a body that was read to its end, or as far as it will be, means for the record.
@@ -70,6 +73,7 @@ where
         let exact_hint = body.size_hint().exact();
         let bodiless = matches!(head.status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
         let content_length = || head.headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok();
+        let is_web = judge.by_head.is_none() && grpc::is_web(&head.headers);
         Self {
             body: Box::pin(body),
             unsent: Chunks::default(),
@@ -80,6 +84,7 @@ where
             read_ahead: keep.max_body.unwrap_or(0).max(MIN_READ_AHEAD),
             draft: Draft::new(head, keep, exact_hint.unwrap_or(0)),
             judge,
+            frames: is_web.then(|| Box::new(Frames::new(grpc::is_web_text(&head.headers)))),
         }
     }
 
@@ -99,6 +104,9 @@ where
         match ready!(poll).map(|frame| frame.map(http_body::Frame::into_data)) {
             Some(Ok(Ok(chunk))) => {
                 self.length = self.length.saturating_add(chunk.len() as u64);
+                if let Some(frames) = &mut self.frames {
+                    frames.read(&chunk);
+                }
                 Poll::Ready(Piece::Data(chunk))
             }
             Some(Ok(Err(frame))) => end(End::Complete(frame.into_trailers().ok())),
@@ -181,7 +189,15 @@ where
             }
             _ => self.draft.status_only(),
         };
-        let ruling = self.judge.rule(trailers, self.length > 0);
+        let status = trailers.and_then(grpc::status);
+        let ruling = match &self.frames {
+            // A whole body whose trailers cannot be read, as when it is compressed, is a success.
+            Some(frames) => {
+                let assumed = matches!(end, End::Complete(_)).then_some(grpc::OK);
+                self.judge.rule(frames.status().or(status).or(assumed), frames.had_message)
+            }
+            None => self.judge.rule(status, self.length > 0),
+        };
         (Conclusion { ruling, answer, is_stated: self.judge.is_stated }, unsent)
     }
 }

@@ -35,6 +35,11 @@ pub(super) fn is_web(headers: &HeaderMap) -> bool {
     has_type(headers, b"application/grpc-web")
 }
 
+/// gRPC-Web in base64.
+pub(super) fn is_web_text(headers: &HeaderMap) -> bool {
+    has_type(headers, b"application/grpc-web-text")
+}
+
 fn has_type(headers: &HeaderMap, family: &[u8]) -> bool {
     let value = headers.get(CONTENT_TYPE).map(|value| value.as_bytes()).unwrap_or_default();
     value.split_at_checked(family.len()).is_some_and(|(start, rest)| {

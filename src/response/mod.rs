@@ -7,6 +7,7 @@ pub(crate) mod pipe;
 mod rejection;
 pub(crate) mod replay;
 pub(crate) mod stored;
+mod web;
 
 pub use outcome::Outcome;
 pub(crate) use outcome::{Judge, Ruling};

@@ -1,10 +1,10 @@
 //! How a run ended, judged by its response.
 
+use http::StatusCode;
 use http::header::RETRY_AFTER;
 use http::response::Parts;
-use http::{HeaderMap, StatusCode};
 
-use super::{Rejection, grpc};
+use super::{Rejection, RejectionKind, grpc};
 
 /// How a run ended, and so what its duplicates get.
 ///
@@ -54,21 +54,23 @@ impl Judge {
         finals: &[u16],
     ) -> Self {
         // Another service's `in-flight` or `busy`, passed on by the handler, is not final.
-        let passes = head.status == StatusCode::CONFLICT
-            && [Rejection::CODE_HEADER, RETRY_AFTER]
-                .iter()
-                .all(|name| head.headers.contains_key(name));
+        let relayed = head.headers.get(Rejection::CODE_HEADER);
+        let invites_retry = relayed.is_some() && head.headers.contains_key(RETRY_AFTER);
+        let passes = head.status == StatusCode::CONFLICT && invites_retry;
         let refusal = match (passes, keeps_refusals) {
             (true, _) => Ruling::Failed,
             (false, true) => Ruling::FinalRefusal,
             (false, false) => Ruling::Refused,
         };
         let by_status = || match head.status {
-            StatusCode::OK if grpc::is_grpc(&head.headers) => {
-                let assumed = || grpc::is_web(&head.headers).then_some(grpc::OK);
-                let code = grpc::status(&head.headers).or_else(assumed);
-                code.map(|code| by_grpc_status(code, refusal))
+            // The other service's `on_reject` can give its refusals any status.
+            _ if relayed.is_some_and(|code| code == RejectionKind::InDoubt.code()) => {
+                Some(Ruling::Unknown)
             }
+            StatusCode::OK if grpc::is_grpc(&head.headers) => {
+                grpc::status(&head.headers).map(|code| by_grpc_status(code, refusal))
+            }
+            status if invites_retry && status.as_u16() < 400 => Some(Ruling::Unknown),
             status => Some(by_http_status(status, refusal, finals)),
         };
         let stated = head.extensions.get::<Outcome>().copied();
@@ -87,8 +89,8 @@ impl Judge {
         Self { by_head, refusal, is_stated }
     }
 
-    pub(super) fn rule(self, trailers: Option<&HeaderMap>, had_data: bool) -> Ruling {
-        self.by_head.unwrap_or_else(|| match trailers.and_then(grpc::status) {
+    pub(super) fn rule(self, grpc_status: Option<u8>, had_data: bool) -> Ruling {
+        self.by_head.unwrap_or_else(|| match grpc_status {
             Some(grpc::OK) => Ruling::TookEffect,
             // These two are how servers report a successful reply that was too large to send.
             None | Some(grpc::OUT_OF_RANGE | grpc::RESOURCE_EXHAUSTED) => Ruling::Unknown,

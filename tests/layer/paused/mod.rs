@@ -12,6 +12,7 @@ mod matching;
 mod on_reject;
 mod outcomes;
 mod recovery;
+mod relays;
 mod runtimes;
 mod services;
 mod settings;
