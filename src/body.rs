@@ -26,7 +26,7 @@ pin_project! {
         Untouched { #[pin] body: B },
         Buffered { data: Bytes, trailers: Option<Box<HeaderMap>> },
         // The mutex is there only to keep `Body<B>` as `Sync` as `B` is.
-        Streamed { body: parking_lot::Mutex<UnsyncBoxBody<Bytes, BoxError>> },
+        Streamed { body: crate::sync::Mutex<UnsyncBoxBody<Bytes, BoxError>> },
     }
 }
 

@@ -50,6 +50,7 @@ mod recovery;
 mod request;
 mod response;
 pub mod store;
+mod sync;
 mod telemetry;
 #[cfg(feature = "testing")]
 pub mod testing;

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use parking_lot::RwLock;
 use tokio::runtime::{Handle, Id};
+
+use crate::sync::RwLock;
 
 /// Started on first use, since stores and layers can be built before a runtime exists. Each runtime
 /// has its own copy, because another one may be dropped, or left idle with nothing to show it.

@@ -7,9 +7,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
+
+use crate::sync::Mutex;
 
 const MAX_WAITING: usize = 16_384;
 /// When the longest waiter gives up, those behind it are about to. To admit them would be to work

@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, select_all};
-use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -18,6 +17,7 @@ use super::shared::Engine;
 use super::terms::Kind;
 use super::watchdog::Watched;
 use crate::store::StoreError;
+use crate::sync::Mutex;
 use crate::{RecordId, telemetry};
 
 #[derive(Clone, Copy)]

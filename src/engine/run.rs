@@ -9,7 +9,6 @@ use std::task::{Context, Poll};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
 use pin_project_lite::pin_project;
 
 use super::lease::{Lease, Signal};
@@ -18,6 +17,7 @@ use super::shared::Engine;
 use super::transaction::RunTransaction;
 use super::watchdog::{self, Watch};
 use crate::RecordId;
+use crate::sync::Mutex;
 
 /// A claim that was won. It is renewed until settled, and ends as `Unknown` if dropped.
 pub(crate) struct Run {

@@ -25,7 +25,7 @@ pub(crate) type BeforeWaiting<'a> = &'a mut (dyn FnMut() + Send);
 
 #[derive(Default)]
 pub(super) struct Queues {
-    shards: [parking_lot::Mutex<HashMap<QueueKey, Arc<Queue>>>; SHARDS],
+    shards: [crate::sync::Mutex<HashMap<QueueKey, Arc<Queue>>>; SHARDS],
     places: AtomicUsize,
     waiters: AtomicUsize,
 }
@@ -35,7 +35,7 @@ struct Queue {
     /// Held by the one who asks the store.
     turn: Arc<Mutex<()>>,
     /// The last verdict, which is also that of everybody who was here when it came.
-    verdict: parking_lot::Mutex<Option<Verdict>>,
+    verdict: crate::sync::Mutex<Option<Verdict>>,
     judged: Notify,
     /// Changed only under its shard's lock.
     places: AtomicUsize,
@@ -54,7 +54,7 @@ pub(super) struct Place<'a> {
 }
 
 impl Queues {
-    fn shard(&self, (id, _): &QueueKey) -> &parking_lot::Mutex<HashMap<QueueKey, Arc<Queue>>> {
+    fn shard(&self, (id, _): &QueueKey) -> &crate::sync::Mutex<HashMap<QueueKey, Arc<Queue>>> {
         &self.shards[usize::from(id.as_bytes()[31]) % SHARDS]
     }
 

@@ -8,11 +8,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
 use tokio::runtime::{self, Handle};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 use tracing::{Instrument, Span};
+
+use crate::sync::Mutex;
 
 thread_local! {
     static CURRENT: RefCell<Option<(runtime::Id, Arc<Watchdog>)>> = const { RefCell::new(None) };

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
-use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use super::doubt::Doubt;
 use crate::engine::{Detachable, Engine, FOREVER, Found, Reconciled, Reconciler};
 use crate::store::StoreError;
+use crate::sync::Mutex;
 use crate::{RecordId, digest, telemetry};
 
 const LOOKUPS_AT_ONCE: usize = 16;

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
 use sqlx::Database;
 
 use crate::engine::testing::TestSubmit;
 use crate::store::transaction::{Begun, Transaction, TransactionError, Transactions, Transactor};
 use crate::store::{Entry, Store, StoreError, StoreErrorKind, StoreFuture, Write, Written};
+use crate::sync::Mutex;
 use crate::{RecordId, Tx};
 
 /// A [`Tx`] for calling a handler directly. It needs no layer and no table of records.

@@ -6,9 +6,9 @@ use std::future::pending;
 use std::iter;
 use std::sync::Arc;
 
-use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 
+use crate::sync::{Mutex, RwLock};
 use crate::{RecordId, StepError};
 
 /// By record, so that steps are found in whichever task they run.

@@ -9,7 +9,6 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use self::shard::{Rank, Shard, Slot};
@@ -17,6 +16,7 @@ use super::{
     Entry, Page, Scan, Store, StoreError, StoreErrorKind, StoreFuture, Write, Written, millis,
 };
 use crate::RecordId;
+use crate::sync::Mutex;
 use crate::upkeep::Upkeep;
 
 const DEFAULT_MAX_BYTES: usize = 256 << 20;

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
 use redis::Cmd;
 use tokio::time::timeout;
 
 use super::failure::{refused, refused_by};
 use crate::BoxError;
 use crate::store::StoreError;
+use crate::sync::Mutex;
 
 /// How long one answer serves every connection, so that an outage does not flood a token service.
 const REUSE: Duration = Duration::from_secs(1);

@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use parking_lot::RwLock;
 use tokio::runtime::{Handle, Id};
 use tokio::sync::watch;
 use tokio::time::sleep;
@@ -17,6 +16,7 @@ use tokio::time::sleep;
 use super::Task;
 use super::failure::{refused, refused_by};
 use crate::store::StoreError;
+use crate::sync::RwLock;
 
 /// The pause after a failed attempt to connect.
 const RETRY: Duration = Duration::from_millis(250);

@@ -7,7 +7,6 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::timeout;
 
@@ -15,6 +14,7 @@ use super::dialect::{Dialect, MOST_IN_A_BATCH, Statements};
 use super::driver::{Arg, Row};
 use super::pool::Borrowed;
 use crate::store::{StoreError, Write, Written};
+use crate::sync::Mutex;
 
 /// A longer value goes alone, so that no batch outgrows the server's limit for a packet.
 pub(super) const LONGEST_VALUE: usize = 4096;

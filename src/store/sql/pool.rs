@@ -5,7 +5,6 @@ use std::collections::hash_map::Entry;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
 use sqlx::pool::PoolConnection;
 use sqlx::{Pool, SqlStr};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -17,6 +16,7 @@ use super::driver::{Arg, Query, Reply};
 use super::failure::Fault;
 use crate::RecordId;
 use crate::store::{StoreError, StoreErrorKind};
+use crate::sync::Mutex;
 
 pub(super) struct SharedPool<D: Dialect> {
     pool: Pool<D>,

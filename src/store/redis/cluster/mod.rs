@@ -12,7 +12,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use parking_lot::RwLock;
 use rand::seq::SliceRandom;
 use redis::{Cmd, Value};
 use tokio::time::{Instant, sleep};
@@ -29,6 +28,7 @@ use super::route::Shard;
 use super::server::{Abilities, Role};
 use crate::RecordId;
 use crate::store::StoreError;
+use crate::sync::RwLock;
 
 /// The redirects that one command follows. A slot that moves twice under it takes four.
 const REDIRECTS: usize = 5;

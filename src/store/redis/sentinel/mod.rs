@@ -10,7 +10,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, RwLock};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
@@ -23,6 +22,7 @@ use super::link::Link;
 use super::node::{Node, Settings};
 use super::server::{Abilities, Role};
 use crate::store::StoreError;
+use crate::sync::{Mutex, RwLock};
 
 /// The time between two questions to one Sentinel, which is as often as it takes a step.
 const POLL: Duration = Duration::from_millis(100);
