@@ -47,6 +47,7 @@ async fn a_commit_that_lands_after_its_timeout_is_not_repeated() {
 }
 
 /// Without a write-ahead log a commit waits for readers, so one can hold it past `store_timeout`.
+#[expect(clippy::async_yields_async, reason = "the reader lets go after the step has returned")]
 async fn commit_late(dies: bool) {
     const TIMEOUT: Duration = Duration::from_secs(1);
     // A slow machine can spend the timeout before the commit is sent. That must end well too.
