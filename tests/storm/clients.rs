@@ -44,13 +44,16 @@ pub fn never_retries(submit: i64) -> bool {
 enum Answer {
     Success(i64),
     InDoubt,
-    TryAgain,
+    /// With the `Retry-After` of an `in-doubt` refusal.
+    TryAgain(Option<u64>),
 }
 
 pub struct Clients {
     pub requests: AtomicU64,
     pub successes: AtomicU64,
     pub answers: Mutex<BTreeMap<String, u64>>,
+    /// The longest `Retry-After` of a doubt that a client went on retrying, in seconds.
+    pub longest_pause: AtomicU64,
     http: Client<HttpConnector, String>,
     ports: Ports,
     handler: Handler,
@@ -67,6 +70,7 @@ impl Clients {
             requests: 0.into(),
             successes: 0.into(),
             answers: Mutex::default(),
+            longest_pause: 0.into(),
             http: Client::builder(TokioExecutor::new()).build_http(),
             ports,
             handler,
@@ -133,9 +137,14 @@ impl Clients {
     pub async fn insist(&self, heard: &mut Heard) {
         let (began, submit) = (Instant::now(), heard.submit);
         let mut pause = Duration::from_millis(5);
+        let mut back_offs = Vec::new();
         loop {
             let double = async {
-                if rand::random_ratio(1, 4) { self.send(submit).await } else { Answer::TryAgain }
+                if rand::random_ratio(1, 4) {
+                    self.send(submit).await
+                } else {
+                    Answer::TryAgain(None)
+                }
             };
             let answers: [Answer; 2] = tokio::join!(self.send(submit), double).into();
             for answer in &answers {
@@ -145,10 +154,20 @@ impl Clients {
                     heard.receipts.push(*receipt);
                 }
             }
-            if answers.iter().any(|answer| !matches!(answer, Answer::TryAgain)) {
+            if answers.iter().any(|answer| !matches!(answer, Answer::TryAgain(_))) {
                 return;
             }
-            assert!(began.elapsed() < GIVE_UP, "submit {submit} stays refused: {:?}", self.answers);
+            if let Answer::TryAgain(Some(seconds)) = answers[0]
+                && back_offs.last().is_none_or(|(_, last)| seconds > *last)
+            {
+                back_offs.push((began.elapsed().as_secs(), seconds));
+                self.longest_pause.fetch_max(seconds, Relaxed);
+            }
+            assert!(
+                began.elapsed() < GIVE_UP,
+                "submit {submit} stays refused; when in doubt, and for how long: {back_offs:?}; {:?}",
+                self.answers
+            );
             sleep(pause).await;
             pause = Duration::from_millis(250).min(pause * 2);
         }
@@ -157,14 +176,14 @@ impl Clients {
     async fn send(&self, submit: i64) -> Answer {
         let port = self.ports[rand::random_range(0..SERVERS)].load(Relaxed);
         if port == 0 {
-            return Answer::TryAgain;
+            return Answer::TryAgain(None);
         }
         self.requests.fetch_add(1, Relaxed);
         let exchanged = tokio::select! {
             exchanged = timeout(PATIENCE, self.exchange(port, submit)) => exchanged.ok().flatten(),
             () = self.hang_up.notified() => None,
         };
-        let (name, answer) = exchanged.unwrap_or(("none".to_owned(), Answer::TryAgain));
+        let (name, answer) = exchanged.unwrap_or(("none".to_owned(), Answer::TryAgain(None)));
         *self.answers.lock().entry(name).or_default() += 1;
         answer
     }
@@ -183,9 +202,9 @@ impl Clients {
         });
         let (name, answer) = match head.headers.get("once-code").map(|code| code.to_str().unwrap())
         {
-            Some("in-doubt") if may_settle => ("in-doubt, retried", Answer::TryAgain),
+            Some("in-doubt") if may_settle => ("in-doubt, retried", Answer::TryAgain(retry_after)),
             Some(code @ "in-doubt") => (code, Answer::InDoubt),
-            Some(code @ ("in-flight" | "store-unavailable")) => (code, Answer::TryAgain),
+            Some(code @ ("in-flight" | "store-unavailable")) => (code, Answer::TryAgain(None)),
             Some(code) => panic!("submit {submit} was refused as {code}"),
             None if head.status.is_success() => {
                 self.successes.fetch_add(1, Relaxed);
@@ -193,7 +212,7 @@ impl Clients {
                 let receipt = str::from_utf8(&body).unwrap().parse().unwrap();
                 (if is_replay { "replay" } else { "success" }, Answer::Success(receipt))
             }
-            None => ("handler failed", Answer::TryAgain),
+            None => ("handler failed", Answer::TryAgain(None)),
         };
         Some((name.to_owned(), answer))
     }

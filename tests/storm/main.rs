@@ -131,6 +131,7 @@ async fn run(storm: Storm) {
         let effects = Effects::checked(backend.effects(directory.path()).await, &heard);
         audit::plain(storm.store, &heard, &effects);
     } else {
+        println!("longest `Retry-After` of a retried doubt: {:?} s", clients.longest_pause);
         audit_recovery(storm, &backend, fleet, &heard).await;
     }
     audit::memory(&memory);
