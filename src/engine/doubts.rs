@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt, stream};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::machine::{self, Found, RecordState};
 use super::notes::Notes;
@@ -16,6 +16,7 @@ use crate::store::{Page, StoreError, StoreErrorKind, Written};
 
 /// A long listing should outlast a failover. These add up to about six seconds.
 const PAUSES_MS: [u64; 5] = [50, 250, 1000, 2000, 3000];
+const LONGEST_REST: Duration = Duration::from_millis(100);
 
 impl Engine {
     /// The doubts of this namespace, and those that do not say whose they are.
@@ -24,7 +25,9 @@ impl Engine {
     ) -> impl Stream<Item = Result<(RecordId, Found), StoreError>> + Send + 'static {
         let pages = stream::try_unfold((self, Some(None)), |(engine, cursor)| async move {
             let Some(cursor) = cursor else { return Ok::<_, StoreError>(None) };
+            let asked = Instant::now();
             let page = engine.page(cursor).await?;
+            let took = asked.elapsed();
             let mut doubts = Vec::new();
             for (id, entry) in page.records {
                 let mut found = Found::by_read(entry);
@@ -34,8 +37,7 @@ impl Engine {
                     doubts.push(Ok((id, found)));
                 }
             }
-            // A store that is always ready must not keep the thread to itself.
-            tokio::task::yield_now().await;
+            engine.rest(took).await;
             Ok(Some((stream::iter(doubts), (engine, page.next.map(Some)))))
         });
         pages.try_flatten()
@@ -51,6 +53,15 @@ impl Engine {
             }
         }
         self.scan(cursor).await
+    }
+
+    /// Requests queue behind a page at the store, so while there are any they get half the time.
+    async fn rest(&self, page_took: Duration) {
+        if self.shared.tasks.is_idle() || page_took < Duration::from_millis(1) {
+            // A store that is always ready must not keep the thread to itself.
+            return tokio::task::yield_now().await;
+        }
+        sleep(page_took.min(LONGEST_REST)).await;
     }
 
     fn is_own(&self, found: &Found) -> bool {

@@ -27,6 +27,10 @@ impl Tasks {
         self.detached.load(Relaxed)
     }
 
+    pub(super) fn is_idle(&self) -> bool {
+        self.unfinished.load(Acquire) == 0
+    }
+
     pub(super) fn begin(&self) {
         self.unfinished.fetch_add(1, AcqRel);
     }
@@ -52,7 +56,7 @@ impl Tasks {
     pub(crate) async fn drain(&self) {
         loop {
             let idle = self.idle.notified();
-            if self.unfinished.load(Acquire) == 0 {
+            if self.is_idle() {
                 return;
             }
             idle.await;
