@@ -65,7 +65,7 @@ fn mariadb(runtime: &Runtime) {
     let pool = MySqlPool::connect_lazy(&server.url()).unwrap();
     let store = MySqlStore::new(pool.clone());
     runtime.block_on(store.migrate()).unwrap();
-    let clear = async || drop(pool.execute("TRUNCATE tower_once").await.unwrap());
+    let clear = async || _ = pool.execute("TRUNCATE tower_once").await.unwrap();
     measure(runtime, store, clear, async |count| {
         let step = u64::from(u32::MAX) / count;
         let copy = format!(
@@ -84,7 +84,7 @@ fn postgres(runtime: &Runtime) {
     let pool = PgPool::connect_lazy(&server.url()).unwrap();
     let store = PostgresStore::new(pool.clone());
     runtime.block_on(store.migrate()).unwrap();
-    let clear = async || drop(pool.execute("TRUNCATE tower_once").await.unwrap());
+    let clear = async || _ = pool.execute("TRUNCATE tower_once").await.unwrap();
     measure(runtime, store, clear, async |count| {
         let copy = format!(
             "INSERT INTO tower_once SELECT sha256(int8send(n)), value, expires_at + n \
