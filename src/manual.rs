@@ -1,42 +1,72 @@
-//! Compiles the code in the manual, as doctests.
+//! The manual. This module holds only documentation.
+//!
+//! Start with what you came to do:
+//!
+//! - [Guard a route](routes)
+//! - [Take a payment](steps)
+//! - [Protect a form](forms)
+//! - [Consume a queue](jobs)
+//! - [Go to production](production)
+//!
+//! The other pages are for looking things up. [Choosing](choosing) says which mode fits a handler,
+//! and [Upgrading](upgrading) is for users of version 0.1.0.
 
-#[cfg(feature = "axum")]
+#[cfg(all(doctest, feature = "axum"))]
 #[doc = include_str!("../README.md")]
 struct Readme;
 
+// A page links by labels, which it defines as paths in the repository. The first definition of a
+// label counts, so those in `links.md` take their place here. rustdoc does not copy pictures, so
+// they are hidden. The pages' code is tested only when the features that it uses are on.
 macro_rules! pages {
     ($($name:ident: $file:literal),* $(,)?) => {$(
-        #[cfg(all(
-            feature = "axum",
-            feature = "postgres",
-            feature = "redis-cluster",
-            feature = "redis-sentinel",
-            feature = "redis-tls",
-            feature = "reqwest",
-            feature = "testing",
-        ))]
-        #[doc = include_str!(concat!("../docs/", $file))]
-        struct $name;
+        #[cfg_attr(
+            any(
+                not(doctest),
+                all(
+                    feature = "axum",
+                    feature = "encryption",
+                    feature = "postgres",
+                    feature = "redis-cluster",
+                    feature = "redis-sentinel",
+                    feature = "reqwest",
+                    feature = "testing",
+                ),
+            ),
+            doc = concat!(
+                include_str!("manual/links.md"),
+                "\n",
+                include_str!(concat!("../docs/", $file)),
+                "\n<style>.docblock img { display: none }</style>",
+            )
+        )]
+        pub mod $name {}
     )*};
 }
 
 pages! {
-    Architecture: "architecture.md",
-    Choosing: "choosing.md",
-    Clients: "clients.md",
-    Forms: "forms.md",
-    Guarantees: "guarantees.md",
-    HttpContract: "http-contract.md",
-    Jobs: "jobs.md",
-    Locks: "locks.md",
-    Operations: "operations.md",
-    Payloads: "payloads.md",
-    Performance: "performance.md",
-    Protocols: "protocols.md",
-    Redis: "redis.md",
-    RedisFailover: "redis-failover.md",
-    Settings: "settings.md",
-    Sql: "sql.md",
-    Stacks: "stacks.md",
-    Stores: "stores.md",
+    architecture: "architecture.md",
+    choosing: "choosing.md",
+    clients: "clients.md",
+    encryption: "encryption.md",
+    forms: "forms.md",
+    guarantees: "guarantees.md",
+    http_contract: "http-contract.md",
+    jobs: "jobs.md",
+    locks: "locks.md",
+    operations: "operations.md",
+    payloads: "payloads.md",
+    performance: "performance.md",
+    production: "production.md",
+    protocols: "protocols.md",
+    redis: "redis.md",
+    redis_failover: "redis-failover.md",
+    routes: "routes.md",
+    settings: "settings.md",
+    sql: "sql.md",
+    stacks: "stacks.md",
+    steps: "steps.md",
+    stores: "stores.md",
+    testing: "testing.md",
+    upgrading: "upgrading.md",
 }
