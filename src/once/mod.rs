@@ -6,6 +6,8 @@ mod config;
 #[cfg(feature = "encryption")]
 mod encryption;
 mod erase;
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+mod executor;
 mod health;
 mod identify;
 mod jobs;

@@ -65,6 +65,8 @@ mod database;
 mod early_ends;
 #[path = "endings.rs"]
 mod endings;
+#[path = "executor.rs"]
+mod executor;
 #[path = "ledger.rs"]
 mod ledger;
 #[path = "mistakes.rs"]

@@ -59,6 +59,8 @@ mod deferred;
 mod early_ends;
 #[path = "endings.rs"]
 mod endings;
+#[path = "executor.rs"]
+mod executor;
 #[path = "ledger.rs"]
 mod ledger;
 #[path = "mistakes.rs"]

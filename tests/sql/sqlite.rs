@@ -28,6 +28,8 @@ mod database;
 mod deferred;
 #[path = "endings.rs"]
 mod endings;
+#[path = "executor.rs"]
+mod executor;
 #[path = "in_memory.rs"]
 mod in_memory;
 #[path = "ledger.rs"]
