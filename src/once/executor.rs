@@ -57,6 +57,14 @@ where
     {
         Box::pin(async move { (&mut *lock(self).await?).prepare_with(sql, parameters).await })
     }
+
+    // Required with sqlx's feature `offline`, which this crate turns on since sqlx's macros do.
+    fn describe<'e>(self, sql: SqlStr) -> BoxFuture<'e, Result<sqlx::Describe<DB>, Error>>
+    where
+        't: 'e,
+    {
+        Box::pin(async move { (&mut *lock(self).await?).describe(sql).await })
+    }
 }
 
 async fn lock<DB: Database>(tx: &Tx<DB>) -> Result<TxConnection<'_, DB>, Error> {
