@@ -58,7 +58,7 @@ where
         Box::pin(async move { (&mut *lock(self).await?).prepare_with(sql, parameters).await })
     }
 
-    // Required with sqlx's feature `offline`, which this crate turns on since sqlx's macros do.
+    // Required with sqlx's feature `macros`, which this crate therefore always turns on.
     fn describe<'e>(self, sql: SqlStr) -> BoxFuture<'e, Result<sqlx::Describe<DB>, Error>>
     where
         't: 'e,

@@ -19,7 +19,9 @@ use crate::store::Store;
 /// use axum::{Router, routing::post};
 /// use tower_once::{OnceLayer, Scope, store::MemoryStore};
 ///
-/// let once = OnceLayer::builder(MemoryStore::new(), Scope::header("x-user")).build()?;
+/// # #[derive(Clone)] struct User(u64);
+/// let user = Scope::extension(|user: &User| user.0);
+/// let once = OnceLayer::builder(MemoryStore::new(), user).build()?;
 /// let app: Router = Router::new().route("/orders", post(|| async { "ordered" })).layer(once);
 /// # Ok::<(), tower_once::ConfigError>(())
 /// ```

@@ -23,11 +23,11 @@ mod token;
 mod transaction;
 
 pub use builder::OnceBuilder;
-pub use config::*;
+pub use config::{JobsConfig, LockConfig, OnceConfig};
 #[cfg(feature = "encryption")]
-pub use encryption::*;
-pub use erase::*;
-pub use jobs::*;
+pub use encryption::Keyring;
+pub use erase::{DoNotStore, EraseError};
+pub use jobs::{AnyFailure, Completed, JobError, JobFailure, Jobs, JobsBuilder};
 pub use layer::OnceLayer;
 pub use operator::{Inspection, Resolution};
 pub use options::{Identity, OnDuplicate, OnStoreError};

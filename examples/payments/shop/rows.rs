@@ -22,15 +22,15 @@ const SCHEMA: &str = "
     )";
 
 pub async fn reserve(tx: Tx<Db>, user: User, ask: &Ask) -> Result<Order, BoxError> {
-    Ok(insert_order(&mut *tx.lock().await?, random_id(), user, ask).await?)
+    Ok(insert_order(&tx, random_id(), user, ask).await?)
 }
 
 pub async fn book(tx: Tx<Db>, order: &Order, charge: &str) -> Result<(), BoxError> {
-    Ok(insert_booking(&mut *tx.lock().await?, random_id(), order, charge).await?)
+    Ok(insert_booking(&tx, random_id(), order, charge).await?)
 }
 
 pub async fn release(tx: Tx<Db>, order: &Order) -> Result<(), BoxError> {
-    Ok(release_order(&mut *tx.lock().await?, order).await?)
+    Ok(release_order(&tx, order).await?)
 }
 
 #[derive(Clone)]

@@ -17,6 +17,7 @@ pub(crate) enum Recovery {
     Check,
     Repeat,
     /// It is left open only by a commit behind the layer's back, and then stops too.
+    #[cfg_attr(not(any(test, feature = "mysql", feature = "postgres", feature = "sqlite")), expect(dead_code))]
     Transaction,
 }
 

@@ -38,7 +38,9 @@ use crate::store::{Store, StoreError};
 /// use tower_once::{LockLayer, Scope, store::RedisQuorum};
 ///
 /// let quorum = RedisQuorum::connect(["redis://a", "redis://b", "redis://c"]).await?;
-/// let lock = LockLayer::builder(quorum, Scope::header("x-user")).build()?;
+/// # #[derive(Clone)] struct User(u64);
+/// let user = Scope::extension(|user: &User| user.0);
+/// let lock = LockLayer::builder(quorum, user).build()?;
 /// # Ok(()) }
 /// ```
 ///
@@ -49,7 +51,9 @@ use crate::store::{Store, StoreError};
 /// use tower_once::{OnceLayer, Scope, store::RedisQuorum};
 ///
 /// let quorum = RedisQuorum::connect(["redis://a", "redis://b", "redis://c"]).await?;
-/// let once = OnceLayer::builder(quorum, Scope::header("x-user")).build()?;
+/// # #[derive(Clone)] struct User(u64);
+/// let user = Scope::extension(|user: &User| user.0);
+/// let once = OnceLayer::builder(quorum, user).build()?;
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
