@@ -79,6 +79,11 @@ impl Run {
         self.lease.hold.lock().effect_began = true;
     }
 
+    /// Another service is at work under this payload's downstream id, so no other may run.
+    pub(crate) fn fix_payload(&self) {
+        self.lease.hold.lock().payload_is_fixed = true;
+    }
+
     /// Stops the renewals, and lets no further step begin. Returns whether one has.
     pub(crate) fn close(&self) -> bool {
         self.lease.raise(Signal::Ended);

@@ -14,7 +14,7 @@ use crate::response::Judge;
 use crate::response::capture::Capture;
 use crate::response::pipe::End;
 use crate::response::stored::Keep;
-use crate::{Attempt, Body, Outcome, Rejection};
+use crate::{Attempt, Body, Outcome, Rejection, RejectionKind};
 
 /// How a run ends without a response.
 enum Failure<E> {
@@ -58,7 +58,19 @@ where
             Err(failure) => return Box::pin(fail(run, refuser, failure, Ending::Unknown)).await,
         };
 
-        let mut capture = Capture::new(&head, body, judge(settings, &run, &head), keep);
+        let judge = judge(settings, &run, &head);
+        judge.tell(&run);
+        if is_wrongly_safe(&run, &head) {
+            drop(body);
+            return Box::pin(fail(
+                run,
+                refuser,
+                Failure::Interrupted(Interrupted::Stopped),
+                Ending::Unknown,
+            ))
+            .await;
+        }
+        let mut capture = Capture::new(&head, body, judge, keep);
         if run.engine().terms.transactional || run.engine().terms.resumable {
             let committed = Box::pin(commit(run, head, capture)).await;
             return Ok(
@@ -102,6 +114,17 @@ async fn fail<B, E>(
         (Ok(()), Failure::Interrupted(Interrupted::Stopped)) => no_effect(),
     };
     Ok(refuser.refuse(rejection))
+}
+
+/// Whether the handler has passed on a refusal that says "safe", for a submit that ends in doubt.
+fn is_wrongly_safe(run: &Run, head: &response::Parts) -> bool {
+    head.extensions.get().map(Rejection::kind) == Some(RejectionKind::StoreUnavailable)
+        && match head.extensions.get() {
+            Some(Outcome::Unknown) => true,
+            Some(Outcome::Failed) => run.has_effect_begun(),
+            _ => false,
+        }
+        && run.record_in_doubt().is_some()
 }
 
 fn judge(settings: &Settings, run: &Run, head: &response::Parts) -> Judge {

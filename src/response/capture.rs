@@ -55,12 +55,7 @@ impl Conclusion {
                 Ending::Unknown
             }
             Ruling::Refused | Ruling::Failed => Ending::Failed,
-            Ruling::Unknown => {
-                if self.is_stated {
-                    run.note_effect();
-                }
-                Ending::Unknown
-            }
+            Ruling::Unknown => Ending::Unknown,
         }
     }
 }

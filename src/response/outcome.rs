@@ -5,6 +5,7 @@ use http::header::RETRY_AFTER;
 use http::response::Parts;
 
 use super::{Rejection, RejectionKind, grpc};
+use crate::engine::Run;
 
 /// How a run ended, and so what its duplicates get.
 ///
@@ -43,6 +44,8 @@ pub(crate) struct Judge {
     refusal: Ruling,
     /// The program has said so, and it is not a guess from a status.
     pub(super) is_stated: bool,
+    /// It is another service's `in-flight`, so the effect is under way there.
+    is_under_way: bool,
 }
 
 impl Judge {
@@ -86,7 +89,19 @@ impl Judge {
             None => by_status(),
         };
         let is_stated = (stated.is_some() && is_handlers()) || classified == Some(Outcome::Unknown);
-        Self { by_head, refusal, is_stated }
+        let is_under_way =
+            relayed.is_some_and(|code| code == RejectionKind::InFlight.code()) && is_handlers();
+        Self { by_head, refusal, is_stated, is_under_way }
+    }
+
+    /// Tells the run what holds however the body ends.
+    pub(crate) fn tell(self, run: &Run) {
+        if self.is_stated && self.by_head == Some(Ruling::Unknown) {
+            run.note_effect();
+        }
+        if self.is_under_way {
+            run.fix_payload();
+        }
     }
 
     pub(super) fn rule(self, grpc_status: Option<u8>, had_data: bool) -> Ruling {

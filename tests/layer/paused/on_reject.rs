@@ -72,7 +72,7 @@ async fn a_handlers_rejection_keeps_its_outcome_under_any_page() {
         .layer(stores.once(0).on_reject(pages.maker()).build().unwrap());
     let first = keyed().open(&app).await;
     assert_eq!((first.status().as_u16(), first.extensions().get()), (418, Some(&Outcome::Unknown)));
-    assert_eq!((&first.headers()["retry-after"], pages.calls()), (&1.into(), 1));
+    assert_eq!((first.headers().get("retry-after"), pages.calls()), (None, 1));
     assert_eq!(keyed().send(&app).await.body, "in-doubt at /orders");
     assert_eq!(handler.runs(), 1);
 }

@@ -97,3 +97,34 @@ async fn a_lock_outside_runs_nothing_twice() {
     assert_eq!(first.await.unwrap().status, StatusCode::CREATED);
     assert_eq!(keyed().send(&app).await, "201 run 1 again");
 }
+
+#[tokio::test]
+async fn a_relayed_in_flight_frees_the_key_for_the_same_payload_only() {
+    let handler = Handler::default();
+    let counted = handler.clone();
+    let relay = move || async move {
+        counted.count(None);
+        (StatusCode::CONFLICT, [("once-code", "in-flight"), ("retry-after", "1")])
+    };
+    let app = Router::new().fallback(relay).layer(once().build().unwrap());
+    for (cents, status, runs) in [("100", 409, 1), ("101", 422, 1), ("100", 409, 2)] {
+        let reply = keyed().json(cents).send(&app).await;
+        assert_eq!((reply.status.as_u16(), handler.runs()), (status, runs), "{cents}");
+    }
+}
+
+#[tokio::test]
+async fn a_stated_unknown_holds_although_the_body_breaks() {
+    let handler = Handler::default();
+    let counted = handler.clone();
+    let call = move |_: tower_once::Steps| async move {
+        counted.count(None);
+        let broken = futures_util::stream::iter([Err::<Bytes, _>("broken")]);
+        (tower_once::Outcome::Unknown, Body::from_stream(broken))
+    };
+    let app = Router::new().fallback(call).layer(once().resumable().build().unwrap());
+    for _ in 0..2 {
+        assert_eq!(keyed().send(&app).await, "500 in-doubt");
+    }
+    assert_eq!(handler.runs(), 1);
+}

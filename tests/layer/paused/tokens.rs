@@ -64,8 +64,9 @@ async fn a_store_error_in_a_handler_that_may_have_had_an_effect_is_no_plain_fail
         forms.issue_token(&head).await.map(|token| token.to_string())
     };
     let app = axum::Router::new().fallback(order_and_show_a_form).layer(once().build().unwrap());
-    assert_eq!(order().send(&app).await, "503 store-unavailable");
-    assert_eq!(order().send(&app).await, "500 in-doubt");
+    for _ in 0..2 {
+        assert_eq!(order().send(&app).await, "500 in-doubt");
+    }
     assert_eq!(handler.runs(), 1);
 }
 

@@ -22,7 +22,7 @@ impl Monitor {
     }
 
     /// The names of the commands since the last call. It leaves out what scripts call, and the
-    /// `PING`, `HELLO` and `CLIENT` with which connections are kept and opened.
+    /// `PING`, `HELLO`, `INFO` and `CLIENT` with which connections are kept and opened.
     pub async fn commands(&mut self) -> Vec<String> {
         super::server::run(self.port, &["ECHO", "end"]).await.expect("Redis runs");
         let mut names = Vec::new();
@@ -32,7 +32,7 @@ impl Monitor {
             let is_scripted = parts.next().is_some_and(|origin| origin.contains("lua]"));
             match parts.next().unwrap_or_default().to_uppercase().as_str() {
                 "ECHO" => return names,
-                "PING" | "HELLO" | "CLIENT" => {}
+                "PING" | "HELLO" | "INFO" | "CLIENT" => {}
                 _ if is_scripted => {}
                 name => names.push(name.to_owned()),
             }
