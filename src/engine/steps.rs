@@ -86,10 +86,6 @@ impl Lease {
 }
 
 /// A step's open transaction, which stands in for the lease's renewals. Dropping it rolls back.
-#[cfg_attr(
-    not(any(feature = "mysql", feature = "postgres", feature = "sqlite")),
-    expect(dead_code)
-)]
 pub(crate) struct StepTransaction<'a> {
     lease: &'a Arc<Lease>,
     name: &'a str,

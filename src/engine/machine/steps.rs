@@ -17,7 +17,10 @@ pub(crate) enum Recovery {
     Check,
     Repeat,
     /// It is left open only by a commit behind the layer's back, and then stops too.
-    #[cfg_attr(not(any(test, feature = "mysql", feature = "postgres", feature = "sqlite")), expect(dead_code))]
+    #[cfg_attr(
+        not(any(test, feature = "mysql", feature = "postgres", feature = "sqlite")),
+        expect(dead_code)
+    )]
     Transaction,
 }
 
