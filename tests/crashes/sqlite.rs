@@ -57,7 +57,6 @@ async fn commit_late(dies: bool) {
         let (bench, readers) = (Bench::new(pool()).await, pool());
         let snare = move || {
             let readers = readers.clone();
-            #[expect(clippy::async_yields_async, reason = "the caller runs it later, to let go")]
             let hold = async move {
                 let mut reader = readers.begin().await.unwrap();
                 reader.fetch_all("SELECT * FROM effects").await.unwrap();
