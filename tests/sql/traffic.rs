@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use sqlx::Pool;
-use sqlx::pool::PoolOptions;
+use sqlx::pool::{PoolConnection, PoolOptions};
 use tokio::runtime::Builder;
 use tokio::task::{spawn_blocking, yield_now};
 
@@ -66,6 +66,14 @@ fn pool_of_one(tap: &Tap) -> Pool<Db> {
     PoolOptions::new().max_connections(1).test_before_acquire(false).connect_lazy(&tap.url).unwrap()
 }
 
+/// A pool that admits eight claims at a time, and all of its connections but one.
+async fn pool_with_one_left(tap: &Tap) -> (Pool<Db>, Vec<PoolConnection<Db>>) {
+    let options = PoolOptions::new().max_connections(5).test_before_acquire(false);
+    let pool = options.connect_lazy(&tap.url).unwrap();
+    let taken = try_join_all((0..4).map(|_| pool.acquire())).await.unwrap();
+    (pool, taken)
+}
+
 async fn wait_until_idle(pool: &Pool<Db>) {
     while pool.num_idle() == 0 {
         yield_now().await;
@@ -104,7 +112,7 @@ async fn claims_that_are_ready_together_share_a_statement() {
     let ledger = Ledger::new(1).await;
     let tap = Tap::before(&ledger.database.url).await;
     let sent = frozen(async move || {
-        let (pool, mut sent) = (pool_of_one(&tap), Vec::new());
+        let ((pool, _taken), mut sent) = (pool_with_one_left(&tap).await, Vec::new());
         let store = SqlStore::new(pool.clone());
         for round in ["prepares", "counted"] {
             let gate = Gate::new();
@@ -157,7 +165,7 @@ async fn each_claim_in_a_batch_gets_its_own_answer() {
 async fn a_batch_whose_reply_is_lost_runs_nothing_twice() {
     let ledger = Ledger::new(1).await;
     let tap = Tap::before(&ledger.database.url).await;
-    let pool = pool_of_one(&tap);
+    let (pool, _taken) = pool_with_one_left(&tap).await;
     let app = routes(just_book).layer(once(&SqlStore::new(pool.clone())).build().unwrap());
     let busy = pool.acquire().await.unwrap();
     let keys = ["a", "b", "c"];
