@@ -8,7 +8,7 @@ const PANEL_HEIGHT: usize = 150;
 const LONGEST_BAR: f64 = 210.0;
 
 pub fn draw(tables: &[Table]) -> String {
-    let (width, height) = (2 * PANEL_WIDTH, tables.len().div_ceil(2) * PANEL_HEIGHT + 10);
+    let (width, height) = (2 * PANEL_WIDTH, tables.len().div_ceil(2) * PANEL_HEIGHT + 20);
     let panels: String = tables.iter().enumerate().map(panel).collect();
     format!(
         "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {width} {height}' width='{width}' \
