@@ -90,6 +90,11 @@ fn every_link_works_in_the_rustdoc() {
     let (links, mut faults) = (definitions(&links), Vec::new());
     for page in pages() {
         let text = without_code(&read(&page));
+        for link in between(&text, "](", ")") {
+            if !["https://", "#", "images/"].iter().any(|start| link.starts_with(start)) {
+                faults.push(format!("{}: link to {link} by a label", page.display()));
+            }
+        }
         for (label, target) in definitions(&text) {
             let wanted = in_rustdoc(target);
             if links.get(label) != Some(&wanted.as_str()) {
