@@ -73,8 +73,16 @@ pub use engine::{Attempt, ConfigError, OnDoubt, RecordState, ResolveError};
 pub use guard::ResponseFuture;
 #[cfg(feature = "axum")]
 pub use guard::axum::AxumLayer;
-pub use lock::*;
-pub use once::*;
+pub use lock::{LockBuilder, LockError, LockLayer, LockService};
+#[cfg(feature = "encryption")]
+pub use once::Keyring;
+pub use once::{
+    AnyFailure, Completed, DoNotStore, EraseError, Identity, Inspection, JobError, JobFailure,
+    Jobs, JobsBuilder, JobsConfig, LockConfig, OnDuplicate, OnStoreError, OnceBuilder, OnceConfig,
+    OnceLayer, OnceService, Resolution, Token,
+};
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+pub use once::{Tx, TxConnection, TxError};
 pub use recovery::{Doubt, DoubtCause, Doubts, Step, StepError, Steps, Sweep};
 pub use request::Scope;
 pub use request::payload::{Payload, PayloadFn};

@@ -125,7 +125,7 @@ impl Record {
     pub(crate) fn decode(value: &[u8]) -> Option<(Self, &[u8])> {
         let (mut record, rest): (Self, _) =
             postcard::take_from_bytes(value.strip_prefix(&[FORMAT_VERSION])?).ok()?;
-        // A sealed claim hides its lapse from version 0.1, which might run it again.
+        // A sealed claim hides its lapse from version 0.1.0, which might run it again.
         if let State::Pending { submit, .. } = &mut record.state
             && let Some([SEALED, retention_ms @ ..]) = rest.first_chunk::<9>()
         {

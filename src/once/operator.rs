@@ -57,7 +57,7 @@ impl OnceLayer {
     }
 
     /// Lists the doubts of this layer's namespace, those of a crash included, in no order. Doubts
-    /// that version 0.1 left do not say whose they are, and are listed in every namespace.
+    /// that version 0.1.0 left do not say whose they are, and are listed in every namespace.
     ///
     /// It reads the whole store, a page at a time, and may give a doubt twice. A store with no
     /// [`scan`](crate::store::Store::scan) gives an error of the kind `Unsupported`.

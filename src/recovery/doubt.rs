@@ -19,7 +19,7 @@ use crate::store::{StoreError, millis};
 /// A submit that may have taken effect, from [`doubts`](crate::OnceLayer::doubts) or given to a
 /// [reconciler](crate::OnceBuilder::reconcile).
 ///
-/// A doubt that version 0.1 left has only its id. The path, the key and the label are a client's
+/// A doubt that version 0.1.0 left has only its id. The path, the key and the label are a client's
 /// text, so escape them wherever you show them.
 #[derive(Clone, Debug)]
 pub struct Doubt {

@@ -83,7 +83,7 @@ fn cover(plain: &[u8]) -> Option<Vec<u8>> {
         State::Free { .. } | State::Done { payload: None } if rest.is_empty() => return None,
         // A scan passes over it. Its answer does not read, so without the key it is in doubt.
         State::Free { .. } | State::Done { .. } => head(State::Done { payload: None }, &[SEALED]),
-        // Version 0.1 can take over any lapsed claim, and one with no retention never lapses.
+        // Version 0.1.0 can take over any lapsed claim, and one with no retention never lapses.
         State::Pending { mut submit, .. } => {
             let retention_ms = std::mem::take(&mut submit.retention_ms);
             (submit.payload, submit.transactional, submit.doubtful) = (None, false, true);

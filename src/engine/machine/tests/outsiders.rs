@@ -1,4 +1,4 @@
-//! An operator, and an instance of version 0.1, which reads and writes only a value's head.
+//! An operator, and an instance of version 0.1.0, which reads and writes only a value's head.
 
 use bytes::Bytes;
 

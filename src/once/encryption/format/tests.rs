@@ -121,7 +121,7 @@ fn a_scan_wants_the_same_records() {
     }
 }
 
-/// Reads the head as version 0.1 does, which takes over whatever is free, lapsed or in doubt.
+/// Reads the head as version 0.1.0 does, which takes over whatever is free, lapsed or in doubt.
 #[test]
 fn no_cover_lets_a_released_instance_run_or_replay() {
     for Vector { sealed, .. } in vectors() {
