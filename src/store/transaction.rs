@@ -15,7 +15,7 @@ use futures_util::future::BoxFuture;
 use super::{StoreError, StoreFuture, Write, Written};
 use crate::RecordId;
 
-/// A store's [`Transactor`], in a form that [`Store`](super::Store) can return.
+/// A store's transactions, in a form that [`Store`](super::Store) can return.
 pub struct Transactions(pub(crate) Arc<dyn Transactor>);
 
 impl fmt::Debug for Transactions {

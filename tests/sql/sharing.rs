@@ -154,10 +154,12 @@ async fn a_run_that_gets_no_turn_gives_up_with_the_pool() {
 async fn a_begin_cancelled_at_any_point_leaks_nothing() {
     let ledger = Ledger::new(1).await;
     let app = ledger.app(|run| async move {
-        // Drops the call at its first wait, then at its second, and so on.
+        // Drops the call at its first wait, then at its second, and so on. A quick server can
+        // answer before there is any wait, so every other run tries the first again.
+        let allowed = if run.number % 2 == 0 { 0 } else { run.number.div_ceil(2) };
         let (mut lock, mut waits) = (Box::pin(run.tx.lock()), 0);
         let has_begun = std::future::poll_fn(|cx| match lock.poll_unpin(cx) {
-            std::task::Poll::Pending if waits < run.number => {
+            std::task::Poll::Pending if waits < allowed => {
                 waits += 1;
                 std::task::Poll::Pending
             }
@@ -166,7 +168,7 @@ async fn a_begin_cancelled_at_any_point_leaks_nothing() {
         (http::StatusCode::BAD_REQUEST, has_begun.await.to_string())
     });
     let mut cancelled = 0;
-    for _ in 0..20 {
+    for _ in 0..40 {
         cancelled += usize::from(retry(&app, "a").await.body == "false");
         ledger.assert_pool_is_clean().await;
     }
