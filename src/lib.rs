@@ -55,6 +55,8 @@ pub mod client;
 mod deadline;
 mod digest;
 mod engine;
+#[cfg(test)]
+mod fuzzing;
 mod guard;
 mod lock;
 mod once;

@@ -178,7 +178,7 @@ impl Run {
             error = cause as &dyn Error,
             "the transaction ended behind the layer's back, so its writes may have been committed"
         );
-        self.lease.hold.lock().effect_began = true;
+        self.note_effect();
         true
     }
 

@@ -107,7 +107,6 @@ impl<'a> Notes<'a> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::super::record::{Record, State};
     use super::*;
@@ -154,16 +153,8 @@ mod tests {
         }
     }
 
-    fn config() -> ProptestConfig {
-        let config = ProptestConfig { failure_persistence: None, ..ProptestConfig::default() };
-        match config.rng_seed {
-            RngSeed::Random => ProptestConfig { rng_seed: RngSeed::Fixed(1), ..config },
-            RngSeed::Fixed(_) => config,
-        }
-    }
-
     proptest! {
-        #![proptest_config(config())]
+        #![proptest_config(crate::fuzzing::config())]
 
         /// Whatever a damaged value reads as, writing that back changes nothing further.
         #[test]

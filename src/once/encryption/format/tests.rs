@@ -1,7 +1,6 @@
 use std::time::Duration;
 
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::engine::Notes;
@@ -135,16 +134,8 @@ fn no_cover_lets_a_released_instance_run_or_replay() {
     }
 }
 
-fn config() -> ProptestConfig {
-    let config = ProptestConfig { failure_persistence: None, ..ProptestConfig::default() };
-    match config.rng_seed {
-        RngSeed::Random => ProptestConfig { rng_seed: RngSeed::Fixed(1), ..config },
-        RngSeed::Fixed(_) => config,
-    }
-}
-
 proptest! {
-    #![proptest_config(config())]
+    #![proptest_config(crate::fuzzing::config())]
 
     /// A damaged value is refused, or no longer looks sealed and is passed on untouched.
     #[test]
