@@ -48,6 +48,8 @@ impl MariaDb {
             let mut install = Command::new("mariadb-install-db");
             install.args(["--no-defaults", "--skip-test-db", "--skip-name-resolve"]);
             install.arg(format!("--datadir={}/data", this.server.directory().display()));
+            // A server that starts deletes the temporary tables of any other that shares this.
+            install.arg(format!("--tmpdir={}", this.server.directory().display()));
             install.arg("--auth-root-authentication-method=normal");
             this.server.prepare(install).await;
         }
