@@ -71,10 +71,6 @@ impl Fleet {
         server.signal("CONT");
     }
 
-    pub fn resume_all(&self) {
-        self.servers.iter().for_each(|server| server.signal("CONT"));
-    }
-
     /// Its resident memory, less the program's own pages.
     pub fn survivor_memory_kib(&self) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.servers[0].id())).unwrap();

@@ -78,7 +78,7 @@ pub async fn app(storm: Storm, setup: &Setup) -> Router {
         (Handler::Plain, Store::Postgres) => transactional!(Postgres, PostgresStore, urls),
         (Handler::Reconciled | Handler::PausedTooLong, _) => {
             let provider = Arc::new(provider);
-            let trap = (storm.handler == Handler::PausedTooLong).then(|| limit::trap(setup));
+            let trap = (storm.handler == Handler::PausedTooLong).then(|| limit::Trap::of(setup));
             let grace = if trap.is_some() { limit::GRACE } else { GRACE };
             let handler = charges::handler(Arc::clone(&provider), trap);
             let find = move |doubt| charges::reconcile(Arc::clone(&provider), doubt);
