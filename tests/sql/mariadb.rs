@@ -17,6 +17,8 @@ const PASSWORD_IS: &str = "IDENTIFIED /*!80000 WITH mysql_native_password */ BY"
 const DEMOTE: &[&str] = &["SET GLOBAL read_only = 1"];
 /// The round trips of a claim: a read and an insert.
 const CLAIM_TRIPS: usize = 2;
+/// The begin, the marker, the completion, the commit, and the empty rollback that sqlx needs.
+const TRANSACTION_TRIPS: usize = 5;
 
 const BEFORE_EARLY_ENDS: &str =
     "CREATE PROCEDURE books() BEGIN INSERT INTO bookings VALUES ('called'); COMMIT; END";

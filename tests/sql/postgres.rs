@@ -17,6 +17,8 @@ const DEMOTE: &[&str] =
     &["ALTER SYSTEM SET default_transaction_read_only = on", "SELECT pg_reload_conf()"];
 /// The round trips of a claim.
 const CLAIM_TRIPS: usize = 1;
+/// The begin, the marker, the savepoint, the change of role, the completion and the commit.
+const TRANSACTION_TRIPS: usize = 6;
 
 const BEFORE_EARLY_ENDS: &str = "CREATE PROCEDURE books() LANGUAGE plpgsql \
     AS $$ BEGIN INSERT INTO bookings VALUES ('called'); COMMIT; END $$";

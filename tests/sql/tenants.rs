@@ -4,9 +4,12 @@ use http::StatusCode;
 use sqlx::{AssertSqlSafe, Executor};
 
 use super::ledger::Ledger;
-use crate::client::submit;
+use crate::client::{retry, submit};
 
-scenarios!(a_handler_can_become_its_tenant_up_to_the_commit);
+scenarios!(
+    a_handler_can_become_its_tenant_up_to_the_commit,
+    a_record_that_cannot_be_completed_commits_nothing
+);
 
 /// The trigger runs at the commit, and books who and where it was.
 const TENANT: &str = "
@@ -45,5 +48,23 @@ async fn a_handler_can_become_its_tenant_up_to_the_commit() {
         }
     }
     assert_eq!(ledger.database.count("t1.tower_once").await, 0);
+    ledger.assert_pool_is_clean().await;
+}
+
+async fn a_record_that_cannot_be_completed_commits_nothing() {
+    let ledger = Ledger::new(1).await;
+    for (booked, sql) in (0..).zip(["RESET ALL", "DELETE FROM tower_once"]) {
+        let app = ledger.app(move |run| async move {
+            let response = run.book().await;
+            if run.number == 0 {
+                run.tx.lock().await.unwrap().execute(sql).await.unwrap();
+            }
+            response
+        });
+        submit(&app, sql).await.assert_refused("store-unavailable");
+        assert_eq!(ledger.bookings().await, booked);
+        retry(&app, sql).await.assert_booked(sql);
+        assert_eq!(ledger.bookings().await, booked + 1);
+    }
     ledger.assert_pool_is_clean().await;
 }

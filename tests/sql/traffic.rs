@@ -11,13 +11,13 @@ use tokio::task::{spawn_blocking, yield_now};
 
 use super::ledger::{Gate, Ledger, just_book, once, routes};
 use super::sharing::before_booking;
-use super::{CLAIM_TRIPS, Db, SqlStore};
+use super::{CLAIM_TRIPS, Db, SqlStore, TRANSACTION_TRIPS};
 use crate::client::{retry, submit};
 use crate::tap::Tap;
 
 scenarios!(
     the_claim_hands_its_connection_on_to_the_transaction,
-    a_request_makes_its_round_trips_and_has_no_value_in_their_text,
+    a_request_makes_its_round_trips_and_binds_every_value,
     claims_that_are_ready_together_share_a_statement,
     each_claim_in_a_batch_gets_its_own_answer,
     a_batch_whose_reply_is_lost_runs_nothing_twice,
@@ -80,13 +80,12 @@ async fn wait_until_idle(pool: &Pool<Db>) {
     }
 }
 
-async fn a_request_makes_its_round_trips_and_has_no_value_in_their_text() {
+async fn a_request_makes_its_round_trips_and_binds_every_value() {
     let ledger = Ledger::new(1).await;
     let tap = Tap::before(&ledger.database.url).await;
     let sent = frozen(async move || {
         let pool = pool_of_one(&tap);
-        let app = routes(|run| async move { (run.book().await.status(), "secret") });
-        let app = app.layer(once(&SqlStore::new(pool.clone())).build().unwrap());
+        let app = routes(just_book).layer(once(&SqlStore::new(pool.clone())).build().unwrap());
         let mut sent = Vec::new();
         for key in ["prepares", "counted"] {
             assert_eq!(submit(&app, key).await.status, 200);
@@ -96,16 +95,11 @@ async fn a_request_makes_its_round_trips_and_has_no_value_in_their_text() {
         sent
     })
     .await;
-    // Then the begin, the handler's insert, the completion, the commit, and two more as the pool
-    // takes the connection back.
-    assert_eq!(sent.len(), CLAIM_TRIPS + 6, "{sent:#?}");
+    // The handler's insert is one, and the pool tests the connection as it gets it back.
+    assert_eq!(sent.len(), CLAIM_TRIPS + TRANSACTION_TRIPS + 1 + 1, "{sent:#?}");
 
-    // A marker may repeat the key, and a completion holds the response.
-    let texts = sent.iter().filter(|text| text.contains("SAVEPOINT"));
-    assert_eq!(texts.clone().count(), 2);
-    for (text, value) in texts.flat_map(|text| [(text, "counted"), (text, "secret")]) {
-        assert!(!text.contains(value) && !text.contains(&hex::encode(value)), "{text}");
-    }
+    // SQL text can reach a log, so the table is written only by statements that were prepared once.
+    assert!(sent.iter().all(|text| !text.contains("expires_at")), "{sent:#?}");
 }
 
 async fn claims_that_are_ready_together_share_a_statement() {

@@ -82,7 +82,9 @@ pub(super) struct Statements {
     /// `longest, first, last, limit`. Gives the live rows in that range that are not [`settled`],
     /// in order and with their ids, but with no value that is longer than `longest`.
     pub(super) unsettled: SqlStr,
-    /// What a commit begins with. Its parameters are the dialect's own affair.
+    /// `value, ttl, id, expected`. The first write of a handler's transaction.
+    pub(super) mark: SqlStr,
+    /// As `mark`, for its last write.
     pub(super) complete: SqlStr,
 }
 

@@ -95,7 +95,7 @@ impl Row {
 /// The error that stopped a script.
 pub(super) struct Halt {
     /// How many of its statements are known to have run.
-    #[cfg_attr(not(any(feature = "mysql", feature = "postgres")), expect(dead_code))]
+    #[cfg_attr(not(feature = "mysql"), expect(dead_code))]
     pub(super) done: usize,
     pub(super) error: sqlx::Error,
 }

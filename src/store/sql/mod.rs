@@ -18,8 +18,6 @@ mod purge;
 mod records;
 mod scan;
 mod session;
-#[cfg(any(feature = "mysql", feature = "postgres"))]
-mod splice;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 mod table;

@@ -8,7 +8,7 @@ use sqlx::SqlStr;
 use sqlx::error::DatabaseError;
 
 use super::dialect::Dialect;
-use super::driver::Pending;
+use super::driver::{Arg, Driver, Pending, Query};
 use super::table::Table;
 use crate::store::Write;
 
@@ -48,9 +48,42 @@ pub(super) struct Held {
     pub(super) table: Table,
     pub(super) claimed: Bytes,
     pub(super) marker: Write,
-    /// The dialect's [`complete`](super::dialect::Statements::complete).
+    /// These two are the table's [`Statements`](super::dialect::Statements).
+    pub(super) mark: SqlStr,
     pub(super) complete: SqlStr,
     pub(super) keeps_statements: bool,
+}
+
+impl Held {
+    /// Writes the marker. False if the row does not hold the claim.
+    pub(super) async fn mark<D: Driver>(
+        &self,
+        connection: &mut D::Connection,
+    ) -> sqlx::Result<bool> {
+        self.replace::<D>(connection, &self.mark, &self.claimed, &self.marker).await
+    }
+
+    /// Writes `done`. False if the row does not hold the marker.
+    pub(super) async fn complete<D: Driver>(
+        &self,
+        connection: &mut D::Connection,
+        done: &Write,
+    ) -> sqlx::Result<bool> {
+        self.replace::<D>(connection, &self.complete, &self.marker.value, done).await
+    }
+
+    pub(super) async fn replace<D: Driver>(
+        &self,
+        connection: &mut D::Connection,
+        sql: &SqlStr,
+        expected: &[u8],
+        write: &Write,
+    ) -> sqlx::Result<bool> {
+        let [id, value, ttl] = Arg::of(write);
+        let args = [value, ttl, id, Arg::Bytes(expected)];
+        let query = Query { sql, args: &args, is_kept: self.keeps_statements };
+        Ok(D::run(connection, query).await?.changed > 0)
+    }
 }
 
 /// Where a commit stopped.
@@ -85,19 +118,3 @@ pub(super) enum Undone {
 pub(super) const ENDED_BY_HAND: &str = "the transaction ended behind the layer's back, so some of \
     the handler's writes may be committed: look for COMMIT, ROLLBACK or BEGIN, or on MySQL for DDL \
     or LOCK TABLES, in the handler and in the procedures that it calls";
-
-#[cfg(any(feature = "mysql", feature = "postgres"))]
-impl Uncommitted {
-    /// For a script that starts by releasing the savepoint, and commits after `before` statements.
-    pub(super) fn at(halt: super::driver::Halt, before: usize, is_answer: bool) -> Self {
-        match halt.done {
-            // A connection that breaks loses the replies of statements that did run.
-            _ if !is_answer => Self::AtCommit(halt.error),
-            0 => Self::Unchecked(Some(halt.error)),
-            done if done < before => Self::BeforeCommit(halt.error),
-            done if done == before => Self::AtCommit(halt.error),
-            // The commit has happened, so the server's error must not pass for a refusal of it.
-            _ => Self::AtCommit(std::io::Error::other(halt.error).into()),
-        }
-    }
-}

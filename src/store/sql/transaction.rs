@@ -42,6 +42,7 @@ impl<D: Transacting> Records<D> {
                 table: self.table.clone(),
                 claimed: claimed.clone(),
                 marker: marker.clone(),
+                mark: self.sql.mark.clone(),
                 complete: self.sql.complete.clone(),
                 keeps_statements: connection.keeps_statements(),
             };

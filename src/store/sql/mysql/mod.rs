@@ -69,6 +69,11 @@ impl Dialect for MySql {
                 "SELECT id, value, {left} FROM `{table}` WHERE {COMMITS} AND id IN ({ids})"
             ))
         };
+        // A handler that has turned autocommit on has committed.
+        let replace = statement(format!(
+            "UPDATE `{table}` SET value = ?, expires_at = {NOW} + ? \
+             WHERE id = ? AND value = ? AND @@autocommit = 0"
+        ));
         Statements {
             read_unlocked: Some(statement(format!("{read} FOR UPDATE SKIP LOCKED"))),
             read: statement(read),
@@ -94,11 +99,8 @@ impl Dialect for MySql {
                  AND {} IS NOT TRUE AND {left} > 0 ORDER BY id LIMIT ?",
                 settled(literal)
             )),
-            // `value, ttl, id, marker`. A handler that has turned autocommit on has committed.
-            complete: statement(format!(
-                "UPDATE `{table}` SET value = ?, expires_at = {NOW} + ? \
-                 WHERE id = ? AND value = ? AND @@autocommit = 0"
-            )),
+            mark: replace.clone(),
+            complete: replace,
         }
     }
 

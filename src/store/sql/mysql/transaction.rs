@@ -5,16 +5,14 @@
 //! That right to write outlasts a deadlock, but no `COMMIT`, `ROLLBACK`, `BEGIN` or DDL, which
 //! makes it the evidence that none of those has run.
 
-use sha2::{Digest, Sha256};
 use sqlx::{Database, Executor, MySql, MySqlConnection, Row, SqlStr};
 use sqlx_core::transaction::TransactionManager;
 
-use super::syntax::{NOW, OUT_OF_RANGE, has_number, literal};
+use super::syntax::has_number;
 use crate::store::Write;
 use crate::store::sql::dialect::Dialect;
-use crate::store::sql::driver::{Arg, Driver, Halt, Query, statement, ttl};
+use crate::store::sql::driver::{Driver, Halt, statement};
 use crate::store::sql::failure::Fault;
-use crate::store::sql::splice::splice;
 use crate::store::sql::transacting::{ENDED_BY_HAND, Held, Transacting, Uncommitted, Undone};
 
 type Manager = <MySql as Database>::TransactionManager;
@@ -28,6 +26,8 @@ macro_rules! then_restore {
     };
 }
 
+const BEGIN: &str = "SET @tower_once_autocommit = @@autocommit, autocommit = 0; \
+    SET SESSION TRANSACTION READ ONLY; START TRANSACTION READ WRITE; SAVEPOINT tower_once";
 const COMMIT: &str = then_restore!("RELEASE SAVEPOINT tower_once; COMMIT");
 const ROLLBACK: &str = then_restore!("ROLLBACK TO SAVEPOINT tower_once; ROLLBACK; SHOW WARNINGS");
 const CLEAR: &str = then_restore!("ROLLBACK");
@@ -39,23 +39,9 @@ const INCOMPLETE_ROLLBACK: u32 = 1196;
 const NOT_INNODB: &str = "the handler wrote to a table that cannot be rolled back: use InnoDB";
 
 impl Transacting for MySql {
-    /// sqlx drops the rows of a custom `BEGIN`, so a row that does not match is reported by an
-    /// overflow. The text can be logged, so it holds the claim's digest only.
     async fn begin(connection: &mut MySqlConnection, held: &Held) -> sqlx::Result<bool> {
-        let Held { table, claimed, marker, .. } = held;
-        let (id, ttl, digest) = (marker.id, ttl(marker), hex::encode(Sha256::digest(claimed)));
-        let value = splice(claimed, &marker.value, literal).join(", ");
-        let begin = statement(format!(
-            "SET @tower_once_autocommit = @@autocommit, autocommit = 0; \
-             SET SESSION TRANSACTION READ ONLY; START TRANSACTION READ WRITE; \
-             UPDATE `{table}` SET value = CONCAT({value}), expires_at = {NOW} + {ttl} \
-             WHERE id = x'{id}' AND SHA2(value, 256) = '{digest}'; \
-             SET @tower_once_marked = ~0 + (ROW_COUNT() <> 1); SAVEPOINT tower_once"
-        ));
-        match Manager::begin(connection, Some(begin)).await {
-            Err(error) if has_number(&error, OUT_OF_RANGE) => Ok(false),
-            result => result.map(|()| true),
-        }
+        Manager::begin(connection, Some(SqlStr::from_static(BEGIN))).await?;
+        held.mark::<Self>(connection).await
     }
 
     async fn commit(
@@ -63,16 +49,10 @@ impl Transacting for MySql {
         held: &Held,
         done: &Write,
     ) -> Result<(), Uncommitted> {
-        let [id, value, ttl] = Arg::of(done);
-        let args = [value, ttl, id, Arg::Bytes(&held.marker.value)];
-        let complete = Query { sql: &held.complete, args: &args, is_kept: held.keeps_statements };
-        if Self::run(connection, complete).await?.changed == 0 {
+        if !held.complete::<Self>(connection, done).await? {
             return Err(Uncommitted::Unchecked(None));
         }
-        Self::script(connection, SqlStr::from_static(COMMIT)).await.map_err(|halt| {
-            let is_answer = Self::fault_of(&halt.error) != Fault::Unknown;
-            Uncommitted::at(halt, 1, is_answer)
-        })?;
+        Self::script(connection, SqlStr::from_static(COMMIT)).await.map_err(uncommitted)?;
         forget_depth(connection);
         Ok(())
     }
@@ -94,6 +74,18 @@ impl Transacting for MySql {
         Self::script(connection, SqlStr::from_static(CLEAR)).await?;
         forget_depth(connection);
         Ok(())
+    }
+}
+
+/// Where [`COMMIT`] stopped.
+fn uncommitted(Halt { done, error }: Halt) -> Uncommitted {
+    match done {
+        // A connection that breaks loses the replies of statements that did run.
+        _ if MySql::fault_of(&error) == Fault::Unknown => Uncommitted::AtCommit(error),
+        0 => Uncommitted::Unchecked(Some(error)),
+        1 => Uncommitted::AtCommit(error),
+        // The commit has happened, so the server's error must not pass for a refusal of it.
+        _ => Uncommitted::AtCommit(std::io::Error::other(error).into()),
     }
 }
 

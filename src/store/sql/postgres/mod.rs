@@ -94,7 +94,8 @@ impl Dialect for Postgres {
                 ORDER BY id LIMIT $4"#,
                 settled(literal)
             )),
-            complete: transaction::COMPLETE,
+            mark: transaction::mark(table),
+            complete: transaction::complete(table),
         }
     }
 

@@ -3,55 +3,67 @@
 //! A handler may change its role and search path. The record is completed under those that the
 //! transaction began with, and the commit's deferred triggers get the handler's again.
 
-use sha2::{Digest, Sha256};
 use sqlx::error::DatabaseError;
 use sqlx::{Database, PgConnection, Postgres, SqlStr};
 use sqlx_core::transaction::TransactionManager;
 
-use super::syntax::{NOW, has_code, literal};
+use super::syntax::NOW;
 use crate::store::Write;
 use crate::store::sql::dialect::Dialect;
-use crate::store::sql::driver::{Arg, Driver, Query, statement, ttl};
+use crate::store::sql::driver::{Driver, Query, statement};
 use crate::store::sql::failure::Fault;
-use crate::store::sql::splice::splice;
+use crate::store::sql::table::Table;
 use crate::store::sql::transacting::{ENDED_BY_HAND, Held, Transacting, Uncommitted, Undone};
 
 type Manager = <Postgres as Database>::TransactionManager;
 
-/// `value`. The handler's role may have no right to the table, so this only sets the value aside,
-/// where the script that commits can find it. In that script's text it could reach a log.
-pub(super) const COMPLETE: SqlStr = SqlStr::from_static(
-    "SELECT WHERE concat(
-        set_config('tower_once.value', encode($1, 'base64'), true) IS NULL,
+/// Takes the role and the path that the transaction began with, since the handler's may not reach
+/// the table. They were noted for that transaction alone, so in any other this gives no row.
+const LEAVE_THE_HANDLERS_ROLE: SqlStr = SqlStr::from_static(
+    "SELECT WHERE CASE WHEN current_setting('tower_once.role', true) <> '' THEN concat(
         set_config('tower_once.handler_role', current_setting('role'), true),
         set_config('tower_once.handler_path', current_setting('search_path'), true),
         set_config('role', current_setting('tower_once.role'), true),
-        set_config('search_path', current_setting('tower_once.path'), true)) IS NULL",
+        set_config('search_path', current_setting('tower_once.path'), true)) IS NOT NULL END",
 );
-/// Like the script that commits, it leaves an empty transaction for `tidy`.
+/// It leaves an empty transaction for `tidy`.
 const ROLLBACK: &str = "ROLLBACK TO SAVEPOINT tower_once; ROLLBACK; BEGIN";
 
-const DIVISION_BY_ZERO: &str = "22012";
+/// Writes the marker, and notes the role and the path that the transaction began with.
+pub(super) fn mark(table: &Table) -> SqlStr {
+    replace_and_set(
+        table,
+        "set_config('tower_once.role', current_setting('role'), true),
+        set_config('tower_once.path', current_setting('search_path'), true)",
+    )
+}
+
+/// Writes the response, and takes the handler's role and path again.
+pub(super) fn complete(table: &Table) -> SqlStr {
+    replace_and_set(
+        table,
+        "set_config('role', current_setting('tower_once.handler_role'), true),
+        set_config('search_path', current_setting('tower_once.handler_path'), true)",
+    )
+}
+
+fn replace_and_set(table: &Table, settings: &str) -> SqlStr {
+    statement(format!(
+        r#"UPDATE "{table}" SET value = $1, expires_at = {NOW} + $2 WHERE id = $3 AND value = $4
+        RETURNING CASE WHEN concat({settings}) IS NOT NULL THEN id END"#
+    ))
+}
 
 impl Transacting for Postgres {
-    /// sqlx drops the rows of a custom `BEGIN`, so a row that does not match is reported by a
-    /// division by zero. The text can be logged, so it holds the claim's digest only.
+    /// The savepoint comes last, since an error releases the locks that were taken after it. As one
+    /// script this would save two round trips, but planning it each time costs the server more.
     async fn begin(connection: &mut PgConnection, held: &Held) -> sqlx::Result<bool> {
-        let Held { table, claimed, marker, .. } = held;
-        let (id, ttl, digest) = (marker.id, ttl(marker), hex::encode(Sha256::digest(claimed)));
-        let value = splice(claimed, &marker.value, literal).join(" || ");
-        let begin = statement(format!(
-            r#"BEGIN; WITH marked AS (
-                UPDATE "{table}" SET value = {value}, expires_at = {NOW} + {ttl}
-                WHERE id = E'\\x{id}' AND sha256(value) = E'\\x{digest}' RETURNING 1)
-            SELECT 1 / count(*), set_config('tower_once.role', current_setting('role'), true),
-                set_config('tower_once.path', current_setting('search_path'), true) FROM marked;
-            SAVEPOINT tower_once"#
-        ));
-        match Manager::begin(connection, Some(begin)).await {
-            Err(error) if has_code(&error, DIVISION_BY_ZERO) => Ok(false),
-            result => result.map(|()| true),
+        Manager::begin(connection, None).await?;
+        if !held.mark::<Self>(connection).await? {
+            return Ok(false);
         }
+        Self::script(connection, SqlStr::from_static("SAVEPOINT tower_once")).await?;
+        Ok(true)
     }
 
     async fn commit(
@@ -59,24 +71,15 @@ impl Transacting for Postgres {
         held: &Held,
         done: &Write,
     ) -> Result<(), Uncommitted> {
-        let args = [Arg::Bytes(&done.value)];
-        let complete = Query { sql: &held.complete, args: &args, is_kept: held.keeps_statements };
-        Self::run(connection, complete).await?;
-        let (table, id, ttl) = (&held.table, done.id, ttl(done));
-        let commit = statement(format!(
-            r#"RELEASE SAVEPOINT tower_once; WITH completed AS (
-                UPDATE "{table}" SET value = decode(current_setting('tower_once.value'), 'base64'),
-                    expires_at = {NOW} + {ttl} WHERE id = E'\\x{id}' RETURNING 1)
-            SELECT 1 / count(*), set_config('role', current_setting('tower_once.handler_role'), true),
-                set_config('search_path', current_setting('tower_once.handler_path'), true)
-            FROM completed; COMMIT; BEGIN"#
-        ));
-        Self::script(connection, commit).await.map_err(|halt| {
-            // A pooler reports a broken connection as an error of this class.
-            let code = halt.error.as_database_error().and_then(DatabaseError::code);
-            let is_answer = code.is_some_and(|code| !code.starts_with("08"));
-            Uncommitted::at(halt, 2, is_answer)
-        })
+        let is_kept = held.keeps_statements;
+        let leave = Query { sql: &LEAVE_THE_HANDLERS_ROLE, args: &[], is_kept };
+        if Self::run(connection, leave).await?.rows.is_empty() {
+            return Err(Uncommitted::Unchecked(None));
+        }
+        if !held.complete::<Self>(connection, done).await.map_err(Uncommitted::BeforeCommit)? {
+            return Err(Uncommitted::BeforeCommit(sqlx::Error::RowNotFound));
+        }
+        Manager::commit(connection).await.map_err(Uncommitted::AtCommit)
     }
 
     /// Once the transaction has ended, a write commits by itself and leaves no sign.

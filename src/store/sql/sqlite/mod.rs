@@ -36,6 +36,7 @@ impl Dialect for Sqlite {
                 WHERE {condition}"#
             ))
         };
+        let replace = update("?1", "?2", "id = ?3 AND value = ?4");
         Statements {
             read: statement(format!(r#"SELECT value, {left} FROM "{table}" WHERE id = ?1"#)),
             read_unlocked: None,
@@ -59,8 +60,8 @@ impl Dialect for Sqlite {
                 ORDER BY id LIMIT ?4"#,
                 settled(|hex| format!("x'{hex}'"))
             )),
-            // `id, value, ttl, expected`. It writes the marker too.
-            complete: update("?2", "?3", "id = ?1 AND value = ?4"),
+            mark: replace.clone(),
+            complete: replace,
         }
     }
 

@@ -8,7 +8,7 @@ use sqlx::{Database, Executor, SqlStr, Sqlite, SqliteConnection};
 use sqlx_core::transaction::TransactionManager;
 
 use crate::store::Write;
-use crate::store::sql::driver::{Arg, Driver, Query};
+use crate::store::sql::driver::Driver;
 use crate::store::sql::transacting::{Held, Transacting, Uncommitted, Undone};
 
 type Manager = <Sqlite as Database>::TransactionManager;
@@ -23,7 +23,7 @@ impl Transacting for Sqlite {
         Manager::begin(connection, Some(SqlStr::from_static(BEGIN))).await?;
         connection.lock_handle().await?.set_commit_hook(|| false);
         if !is_in_memory(connection).await? {
-            return replace(connection, held, &held.claimed, &held.marker).await;
+            return held.mark::<Self>(connection).await;
         }
         let read = format!(r#"SELECT 1 FROM "{}" WHERE id = ?1 AND value = ?2"#, held.table);
         let read = sqlx::query(sqlx::AssertSqlSafe(read)).bind(&held.marker.id.as_bytes()[..]);
@@ -38,8 +38,8 @@ impl Transacting for Sqlite {
         Self::script(connection, RELEASE).await.map_err(sqlx::Error::from)?;
         let completed = async {
             // A database in memory has no marker.
-            if !replace(connection, held, &held.marker.value, done).await?
-                && !replace(connection, held, &held.claimed, done).await?
+            if !held.complete::<Self>(connection, done).await?
+                && !held.replace::<Self>(connection, &held.complete, &held.claimed, done).await?
             {
                 return Err(sqlx::Error::RowNotFound);
             }
@@ -77,16 +77,4 @@ impl Transacting for Sqlite {
 async fn is_in_memory(connection: &mut SqliteConnection) -> sqlx::Result<bool> {
     let file = "SELECT file = '' FROM pragma_database_list WHERE name = 'main'";
     sqlx::query_scalar(file).fetch_one(connection).await
-}
-
-async fn replace(
-    connection: &mut SqliteConnection,
-    held: &Held,
-    expected: &[u8],
-    write: &Write,
-) -> sqlx::Result<bool> {
-    let [id, value, ttl] = Arg::of(write);
-    let args = [id, value, ttl, Arg::Bytes(expected)];
-    let query = Query { sql: &held.complete, args: &args, is_kept: held.keeps_statements };
-    Ok(Sqlite::run(connection, query).await?.changed > 0)
 }
