@@ -15,6 +15,7 @@ use crate::client::{retry, submit};
 scenarios!(
     the_store_passes_the_conformance_suite,
     racing_instances_book_each_request_once,
+    a_write_after_an_early_end_is_in_doubt,
     a_direct_connection_keeps_its_statements,
 );
 
@@ -49,6 +50,22 @@ async fn racing_instances_book_each_request_once() {
     }
     requests.join_all().await;
     assert_eq!(ledger.bookings().await, 40);
+}
+
+async fn a_write_after_an_early_end_is_in_doubt() {
+    let ledger = Ledger::new(1).await;
+    let pooler = PgBouncer::before(&ledger.database.url).await;
+    let store = Database::at(pooler.url()).store(4).await;
+    for (booked, end) in (1..).zip(["ROLLBACK", "COMMIT"]) {
+        let app = routes(move |run| async move {
+            run.tx.lock().await.unwrap().execute(end).await.unwrap();
+            run.book().await
+        });
+        let app = app.layer(once(&store).build().unwrap());
+        submit(&app, end).await.assert_refused("in-doubt");
+        retry(&app, end).await.assert_refused("in-doubt");
+        assert_eq!(ledger.bookings().await, booked);
+    }
 }
 
 async fn a_direct_connection_keeps_its_statements() {

@@ -20,7 +20,8 @@ pub(super) enum Fault {
 }
 
 pub(super) const TRANSACTION_GONE: &str = "the database rolled the transaction back, and the \
-    handler went on: it must return the error of a deadlock or a failed statement";
+    handler went on: it must return the error of a deadlock or a failed statement, and on \
+    PostgreSQL it must not `RESET ALL`";
 
 impl Fault {
     /// The error of a statement that was sent to the database called `name`.

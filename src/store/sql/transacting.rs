@@ -1,7 +1,7 @@
 //! What differs from one database to the next in a handler's transaction.
 //!
-//! Each begins by writing the marker and setting a savepoint. The savepoint lasts exactly as long
-//! as the transaction, so it tells at the end whether this is still the one that the layer began.
+//! Each writes the marker and sets a savepoint before the handler's first query. The savepoint lasts
+//! exactly as long as the transaction, so it tells a rollback whether this is still the layer's own.
 
 use bytes::Bytes;
 use sqlx::SqlStr;
@@ -88,10 +88,11 @@ impl Held {
 
 /// Where a commit stopped.
 pub(super) enum Uncommitted {
-    /// Before the transaction was known to be the layer's own. There is no error if the row did
-    /// not hold the marker.
+    /// Before the transaction was known to be the layer's own. There is no error if a check
+    /// merely failed.
     Unchecked(Option<sqlx::Error>),
     /// In the layer's own transaction, before the `COMMIT`.
+    #[cfg_attr(not(feature = "sqlite"), expect(dead_code))]
     BeforeCommit(sqlx::Error),
     /// At the `COMMIT`, which the error may or may not rule out.
     AtCommit(sqlx::Error),

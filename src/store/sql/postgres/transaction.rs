@@ -73,11 +73,12 @@ impl Transacting for Postgres {
     ) -> Result<(), Uncommitted> {
         let is_kept = held.keeps_statements;
         let leave = Query { sql: &LEAVE_THE_HANDLERS_ROLE, args: &[], is_kept };
-        if Self::run(connection, leave).await?.rows.is_empty() {
+        // Behind a pooler, `leave` can meet another's statement if the transaction has ended. So no
+        // failure here is trusted until the rollback has found the savepoint.
+        if Self::run(connection, leave).await?.rows.is_empty()
+            || !held.complete::<Self>(connection, done).await?
+        {
             return Err(Uncommitted::Unchecked(None));
-        }
-        if !held.complete::<Self>(connection, done).await.map_err(Uncommitted::BeforeCommit)? {
-            return Err(Uncommitted::BeforeCommit(sqlx::Error::RowNotFound));
         }
         Manager::commit(connection).await.map_err(Uncommitted::AtCommit)
     }
