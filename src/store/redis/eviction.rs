@@ -16,6 +16,8 @@ use super::link::Link;
 const LEVEL_CHECK: Duration = Duration::from_secs(1);
 /// How often any other is asked whether its policy has changed.
 const POLICY_CHECK: Duration = Duration::from_secs(5);
+/// How often one that declines to say is asked again, since its rights can change.
+const HIDDEN_CHECK: Duration = Duration::from_secs(60);
 
 const FULL: &[u8] = b"-OOM Redis is close to maxmemory, where it would evict records; \
                       set maxmemory-policy to noeviction\r\n";
@@ -36,14 +38,16 @@ impl Eviction {
 
     /// Takes in the reply to [`question`](Self::question), and logs what has become worse.
     pub(super) fn note(&self, server: &str, reply: Value) {
-        let is_passing = ["LOADING", "BUSY"].iter().any(|it| super::failure::has_code(&reply, it));
+        if ["LOADING", "BUSY"].iter().any(|code| super::failure::has_code(&reply, code)) {
+            return;
+        }
         let info: Option<InfoDict> = redis::from_redis_value(reply).ok();
         let bytes = |name| info.as_ref().and_then(|info| info.get::<u64>(name));
         let Some(policy) = info.as_ref().and_then(|info| info.get::<String>("maxmemory_policy"))
         else {
-            self.is_hidden.store(!is_passing, Ordering::Relaxed);
-            return tracing::debug!(server, "Redis hides its eviction policy");
+            return self.note_hidden(server);
         };
+        self.is_hidden.store(false, Ordering::Relaxed);
         let is_possible = policy != "noeviction" && bytes("maxmemory") != Some(0);
         if !self.is_possible.swap(is_possible, Ordering::Relaxed) && is_possible {
             tracing::warn!(
@@ -67,20 +71,31 @@ impl Eviction {
         }
     }
 
+    fn note_hidden(&self, server: &str) {
+        self.is_near.store(false, Ordering::Relaxed);
+        let is_news = !self.is_hidden.swap(true, Ordering::Relaxed);
+        if is_news && self.is_possible.load(Ordering::Relaxed) {
+            tracing::warn!(server, "Redis can evict records, and no longer says how full it is");
+        } else if is_news {
+            tracing::debug!(server, "Redis hides its eviction policy");
+        }
+    }
+
     /// What a full server would answer to a claim, if this one must count as full.
     pub(super) fn refusal(&self) -> Option<Value> {
         self.is_near.load(Ordering::Relaxed).then(|| redis::parse_redis_value(FULL).ok())?
     }
 
-    /// Ends once the server has declined to say.
     pub(super) async fn watch(self: Arc<Self>, link: Arc<Link>) {
         let server = link.endpoint().to_string();
         loop {
             let is_possible = self.is_possible.load(Ordering::Relaxed);
-            sleep(if is_possible { LEVEL_CHECK } else { POLICY_CHECK }).await;
-            if self.is_hidden.load(Ordering::Relaxed) {
-                return self.is_near.store(false, Ordering::Relaxed);
-            }
+            let pause = match (is_possible, self.is_hidden.load(Ordering::Relaxed)) {
+                (true, _) => LEVEL_CHECK,
+                (false, false) => POLICY_CHECK,
+                (false, true) => HIDDEN_CHECK,
+            };
+            sleep(pause).await;
             if let Ok(session) = link.session().await
                 && !session.hangs_up
                 && let Ok(reply) = session.ask(Self::question()).await
