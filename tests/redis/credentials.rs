@@ -114,6 +114,21 @@ async fn a_sentinel_keeps_its_own_login() {
     serves_from(&store, &redis).await;
 }
 
+#[cfg(feature = "redis-cluster")]
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_cluster_waits_for_a_slow_function() {
+    let node = testbed::Cluster::node().await;
+    testbed::Cluster::assign_all(&node).await;
+    allow(&node, "shop", "s3cret", "~* +@all").await;
+    // Longer than a node has for its first answer.
+    let builder = tower_once::store::RedisStore::builder().credentials(|| async {
+        tokio::time::sleep(6 * SECOND).await;
+        Ok(RedisCredentials::new("shop", "s3cret"))
+    });
+    serves_from(&builder.connect_cluster([node.url()]).await.unwrap(), &node).await;
+}
+
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn a_lazy_store_serves_once_the_function_answers() {

@@ -22,6 +22,10 @@ pub(super) async fn survey(
     nodes: &[Endpoint],
     patience: Duration,
 ) -> Result<Vec<Range>, StoreError> {
+    // The application's function has its own time limit, and its answer then serves these links.
+    if let Some(node) = nodes.first() {
+        node.credentials().await?;
+    }
     let ask_in_turn = |(node, turn): (&Endpoint, u32)| {
         let node = node.clone();
         async move {
