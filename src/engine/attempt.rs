@@ -18,7 +18,7 @@ use crate::digest::{self, Digest};
 #[derive(Clone)]
 pub struct Attempt {
     pub(crate) downstream: Downstream,
-    key: Option<String>,
+    key: Option<Arc<str>>,
     earlier_run_in_doubt: bool,
     /// Whether it describes a submit, and not just the holder of a lock.
     pub(crate) is_submit: bool,
@@ -78,7 +78,7 @@ impl Attempt {
         };
         Self {
             downstream,
-            key: key.map(str::to_owned),
+            key: key.map(Arc::from),
             earlier_run_in_doubt: submit.is_some_and(|submit| submit.doubtful),
             is_submit: kind != Kind::Lock,
             lease: run.map(|run| Arc::clone(&run.lease)),
@@ -100,6 +100,12 @@ impl Attempt {
         self.lease.as_ref()?.of_submit()
     }
 
+    /// Whether a step's transaction is open, which no lock that is taken now would outlast.
+    pub(crate) fn is_in_transaction_step(&self) -> bool {
+        let lease = self.submit_lease();
+        lease.is_some_and(|lease| !lease.submit.transactional && lease.has(Signal::InTransaction))
+    }
+
     fn leases(&self) -> impl Iterator<Item = &Lease> {
         self.lease.iter().flat_map(|lease| lease.with_outer())
     }
@@ -119,7 +125,8 @@ impl Attempt {
     ///
     /// It is the same on a retry. It is new for another user, route or payload, and for a later
     /// repeat of a request known only by its content. Under a [`LockLayer`](crate::LockLayer) alone
-    /// it follows the `Idempotency-Key` header, and with no such key it is new every time.
+    /// it follows the `Idempotency-Key` header, and with no such key it is new every time. A job's
+    /// follows its scope and key alone, so give another payload another key.
     ///
     /// In the transactional mode, taking it fixes the payload: after a rollback the key runs again
     /// only for the same request, since another would get another id.

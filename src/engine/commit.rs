@@ -74,9 +74,12 @@ impl Run {
         let settled = lease.settle(&mut undo).await.ok();
         match settled {
             Some(_) => release(locks, may_have_committed(settled)).await,
-            None if is_uncertain => self.engine().shared.tasks.spawn(async move {
-                release(locks, may_have_committed(lease.keep_settling(undo).await)).await;
-            }),
+            None if is_uncertain => {
+                lease.warn_outer_of_commit();
+                self.engine().shared.tasks.spawn(async move {
+                    release(locks, may_have_committed(lease.keep_settling(undo).await)).await;
+                });
+            }
             None => {
                 lease.settle_in_background(undo);
                 release(locks, has_ended_early).await;

@@ -31,6 +31,8 @@ pub(super) enum Signal {
     Stop = 4,
     /// An open transaction is the sign of life.
     InTransaction = 8,
+    /// A commit may yet land, so a lock here or further in must lapse, and not be released.
+    CommitUnanswered = 16,
 }
 
 pub(crate) struct Lease {
@@ -119,6 +121,13 @@ impl Lease {
         select_all(self.with_outer().map(|lease| Box::pin(lease.wait_for(signal)))).await;
     }
 
+    /// Keeps the locks around this lease from being released before its commit has landed.
+    pub(super) fn warn_outer_of_commit(&self) {
+        for outer in self.with_outer().skip(1) {
+            outer.raise(Signal::CommitUnanswered);
+        }
+    }
+
     pub(super) fn lose(&self) {
         if self.raise(Signal::Lost) {
             tracing::warn!(record_id = %self.id, "the lease was lost before the run ended");
@@ -180,7 +189,9 @@ impl Lease {
                 sleep(self.length / 12).await;
                 continue;
             }
-            let (swap, sent) = (self.hold.lock().renew(&self.engine.terms), Instant::now());
+            let (mut swap, sent) = (self.hold.lock().renew(&self.engine.terms), Instant::now());
+            // A primary that is cut off would go on renewing a lease that lapses on its successor.
+            swap.write.upholds_run = true;
             match self.send(swap).await {
                 Ok(Renewed::Landed) => sleep_until(sent + self.length / 3).await,
                 Ok(Renewed::Again) => sleep(self.length / 100).await,

@@ -14,6 +14,7 @@ use pin_project_lite::pin_project;
 use super::lease::{Lease, Signal};
 use super::machine::{Ending, Settled, Settlement};
 use super::shared::Engine;
+use super::terms::Kind;
 use super::transaction::RunTransaction;
 use super::watchdog::{self, Watch};
 use crate::RecordId;
@@ -113,6 +114,13 @@ impl Run {
             && let Some(locks) = &mut *locks.lock()
         {
             locks.push((self, ending));
+            return None;
+        }
+        if self.lease.engine.terms.kind == Kind::Lock
+            && self.lease.with_outer().any(|lease| lease.has(Signal::CommitUnanswered))
+        {
+            tracing::warn!(record_id = %self.lease.id, "a commit may yet land, so its lock is left to lapse");
+            self.end(&ending);
             return None;
         }
         if self.lease.engine.terms.recovers() && !matches!(ending, Ending::Done(_)) {

@@ -125,7 +125,14 @@ impl<'a> StepTransaction<'a> {
             return Err(self.failed(refused("the step's run has ended").into()));
         };
         let sent = Instant::now();
+        lease.raise(Signal::CommitUnanswered);
         let committed = lease.engine.call("commit", transaction.commit(write.clone())).await;
+        match &committed {
+            Err(TransactionError::Store(error)) if error.kind() == StoreErrorKind::Uncertain => {
+                lease.warn_outer_of_commit();
+            }
+            _ => lease.lower(Signal::CommitUnanswered),
+        }
         committed.map_err(|error| self.failed(error))?;
         lease.hold.lock().after_transaction_step(&write);
         lease.renewed_at(sent);

@@ -36,9 +36,8 @@ where
     Out: SendBody,
 {
     let refuser = settings.refuser(&head);
-    // A lock that the handler takes must outlast its transaction.
-    let attempt = head.extensions.get::<Attempt>();
-    let enclosing = attempt.filter(|attempt| attempt.transaction.is_some()).cloned().map(Box::new);
+    // A lock that the handler takes shares its ids and effects, and outlasts its transaction.
+    let attempt = head.extensions.get::<Attempt>().cloned();
     let request = Request::from_parts(head, body);
     async move {
         if (handler.has_waited() || run.must_stop())
@@ -47,10 +46,7 @@ where
             return Box::pin(fail(run, refuser, failure, Ending::Failed)).await;
         }
         let answered = match catch_unwind(AssertUnwindSafe(|| handler.call(request))) {
-            Ok(future) => flatten(match enclosing {
-                Some(attempt) => Box::pin(run.supervise(attempt.around(future))).await,
-                None => run.supervise(future).await,
-            }),
+            Ok(future) => flatten(run.supervise(Attempt::around(attempt, future)).await),
             Err(panic) => Err(Failure::Interrupted(Interrupted::Panic(panic))),
         };
         let (head, body) = match answered {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::held::Held;
 use crate::Attempt;
+use crate::engine::{Kind, Lease};
 
 tokio::task_local! {
     static ENCLOSING: Enclosing;
@@ -30,9 +31,19 @@ impl Enclosing {
 }
 
 impl Attempt {
-    /// Makes the locks that `work` takes part of this attempt.
-    pub(crate) fn around<F: Future>(self, work: F) -> impl Future<Output = F::Output> {
-        Enclosing { attempt: Some(self), ..Enclosing::current() }.around(work)
+    /// Makes the locks that `work` takes part of `attempt`.
+    pub(crate) fn around<F: Future>(
+        attempt: Option<Self>,
+        work: F,
+    ) -> impl Future<Output = F::Output> {
+        let locks = ENCLOSING.try_with(|enclosing| enclosing.locks.clone()).unwrap_or_default();
+        Enclosing { attempt, locks }.around(work)
+    }
+
+    /// The lease of the innermost lock that the caller holds, if it is directly inside one.
+    pub(crate) fn enclosing_lock() -> Option<Arc<Lease>> {
+        let lease = ENCLOSING.try_with(|enclosing| enclosing.attempt.as_ref()?.lease.clone());
+        lease.ok()?.filter(|lease| lease.engine.terms.kind == Kind::Lock)
     }
 
     /// Keeps the locks that the caller holds now until the value is dropped.

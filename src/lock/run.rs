@@ -21,8 +21,8 @@ impl LockLayer {
     /// [`by_user_id`](crate::LockBuilder::by_user_id).
     ///
     /// `work` may borrow. If this future is dropped, so is `work`, and the lock is released. Inside
-    /// a job or a transactional handler, `work` gets that one's [`Attempt`], and the lock is held
-    /// until its transaction has ended. A task that the job spawns is not inside it.
+    /// a job or a guarded handler, `work` gets that one's [`Attempt`], and the lock is held until
+    /// its transaction, if any, has ended. A task that the job or handler spawns is not inside it.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> Result<(), tower_once::BoxError> {
@@ -42,7 +42,7 @@ impl LockLayer {
     /// # Errors
     ///
     /// If the lock is not to be had, or `work` is stopped. Also if no request could have this
-    /// user, or the caller holds the lock already.
+    /// user, if the caller holds the lock already, or inside a step's transaction.
     pub async fn run<F: Future>(
         &self,
         user: impl Display,
@@ -82,6 +82,11 @@ impl LockLayer {
         work: impl FnOnce(Attempt) -> F,
     ) -> Result<F::Output, LockError> {
         let mut enclosing = Enclosing::current();
+        if enclosing.attempt.as_ref().is_some_and(Attempt::is_in_transaction_step) {
+            let cure = "would be released before the commit of the step that takes it: take the \
+                        lock around the step";
+            return Err(LockError::Misconfigured(ConfigError::new("lock", cure)));
+        }
         let mut held = Held::default();
         let taken = self.take(ids, &mut enclosing, &mut held).await;
         // The first lease can be lost during the wait for the second lock.

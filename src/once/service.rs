@@ -132,7 +132,8 @@ async fn unguarded<S, In, Out>(
 where
     S: Service<Request<Body<In>>, Response = Response<Out>>,
 {
-    let response = handler.call(Request::from_parts(head, body)).await?;
+    let attempt = head.extensions.get::<Attempt>().cloned();
+    let response = Attempt::around(attempt, handler.call(Request::from_parts(head, body))).await?;
     Ok(refuser.review(response.map(Body::untouched)))
 }
 

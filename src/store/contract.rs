@@ -83,8 +83,11 @@ pub struct Write {
     /// Whether the write starts new work, which runs if it succeeds.
     ///
     /// A claim is the write to make durable, and the first to refuse when room is short. The
-    /// other writes record work that has already begun.
+    /// other writes record work that has already begun. A step's opening and the end of a run with
+    /// steps count as claims, since they must be as durable.
     pub is_claim: bool,
+    /// Whether a run under way relies on the write. It is durable, but not the first to refuse.
+    pub(crate) upholds_run: bool,
     /// Whether a crash of the store may lose the write: true of a transactional run's claim,
     /// since its commit checks the owner.
     #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
@@ -102,7 +105,20 @@ impl Write {
     /// A write that is not a claim. `ttl` is rounded up to whole milliseconds.
     pub fn new(id: RecordId, value: Bytes, ttl: Duration) -> Self {
         let ttl = Duration::from_millis(millis(ttl));
-        Self { id, brief: value.len(), value, ttl, is_claim: false, is_provisional: false }
+        Self {
+            id,
+            brief: value.len(),
+            value,
+            ttl,
+            is_claim: false,
+            upholds_run: false,
+            is_provisional: false,
+        }
+    }
+
+    /// Whether it is refused first when room is short.
+    pub(crate) fn starts_run(&self) -> bool {
+        self.is_claim && !self.upholds_run
     }
 }
 

@@ -21,6 +21,7 @@ mod orders;
 mod overlap;
 mod quorum;
 mod roles;
+mod runs;
 mod runtimes;
 mod scan;
 #[cfg(feature = "redis-sentinel")]

@@ -33,6 +33,7 @@ const EARLY_ENDS: &[(&str, i64)] = &[
     ("book; BEGIN", 1),
     ("book; START TRANSACTION READ WRITE; book", 1),
     ("book; CREATE TABLE IF NOT EXISTS more (id INT)", 1),
+    ("book; TRUNCATE bookings", 1),
     ("book; ANALYZE TABLE bookings", 1),
     ("book; LOCK TABLES bookings READ", 1),
     ("book; SET autocommit = 1", 1),
@@ -71,6 +72,8 @@ mod endings;
 mod executor;
 #[path = "ledger.rs"]
 mod ledger;
+#[path = "locked_commits.rs"]
+mod locked_commits;
 #[path = "mistakes.rs"]
 mod mistakes;
 #[path = "mysql_sessions.rs"]

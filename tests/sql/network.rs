@@ -11,8 +11,7 @@ use sqlx::pool::PoolOptions;
 use sqlx::{Executor, Pool};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
-use tower_once::store::{MemoryStore, Store, conformance};
-use tower_once::{LockLayer, Scope};
+use tower_once::store::{Store, conformance};
 
 use super::crashes::start_victim;
 use super::database::Database;
@@ -32,7 +31,6 @@ scenarios!(
     calls_that_are_abandoned_at_any_moment_cost_no_connection,
     a_commit_that_never_arrives_is_not_a_success,
     a_lost_commit_reply_is_replayed_to_the_retry,
-    a_lock_is_held_while_a_commit_can_still_land,
     a_commit_that_lands_after_a_kill_is_replayed,
     a_commit_that_dies_with_its_process_is_booked_by_the_retry,
     a_begin_that_lands_after_it_was_cancelled_leaks_nothing,
@@ -185,25 +183,6 @@ async fn interrupt_the_commit(lands: bool) {
     assert_eq!((reply.is_replay, ledger.bookings().await), (lands, 1));
 }
 
-async fn a_lock_is_held_while_a_commit_can_still_land() {
-    let ledger = Ledger::new(1).await;
-    let tap = Tap::before(&ledger.database.url).await;
-    let store = SqlStore::new(Pool::connect(&tap.url).await.unwrap());
-    let layer = once(&store).store_timeout(Duration::from_secs(3)).build().unwrap();
-    let lock = LockLayer::builder(MemoryStore::new(), Scope::header("x-user")).build().unwrap();
-    let other = Router::new().fallback(|| async {}).layer(lock.clone());
-    let commit = tap.catch("COMMIT");
-    let first = tokio::spawn(submit(&routes(just_book).layer(lock).layer(layer.clone()), "a"));
-    let commit = commit.await;
-    first.await.unwrap().assert_refused("store-unavailable");
-    submit(&other, "b").await.assert_refused("busy");
-
-    commit.lose_the_reply().await;
-    layer.drain().await;
-    assert_eq!(submit(&other, "b").await.status, 200);
-    assert_eq!(ledger.bookings().await, 1);
-}
-
 async fn a_commit_that_lands_after_a_kill_is_replayed() {
     kill_inside_the_commit(true).await;
 }
@@ -236,6 +215,13 @@ async fn kill_inside_the_commit(lands: bool) {
 }
 
 async fn a_begin_that_lands_after_it_was_cancelled_leaks_nothing() {
+    // The second is in the marker's statement, and in none of a claim's.
+    for statement in [BEGIN, "SET value = ", "SAVEPOINT"] {
+        cancel_the_begin_at(statement).await;
+    }
+}
+
+async fn cancel_the_begin_at(statement: &'static str) {
     let mut ledger = Ledger::new(1).await;
     let tap = Tap::before(&ledger.database.url).await;
     ledger.pool = PoolOptions::new().max_connections(1).connect_lazy(&tap.url).unwrap();
@@ -252,7 +238,7 @@ async fn a_begin_that_lands_after_it_was_cancelled_leaks_nothing() {
             run.booked()
         }
     });
-    let begin = tap.catch(BEGIN);
+    let begin = tap.catch(statement);
     let first = tokio::spawn(submit(&app, "a"));
     let begin = begin.await;
     cancel.open();

@@ -65,6 +65,8 @@ mod endings;
 mod executor;
 #[path = "ledger.rs"]
 mod ledger;
+#[path = "locked_commits.rs"]
+mod locked_commits;
 #[path = "mistakes.rs"]
 mod mistakes;
 #[path = "network.rs"]

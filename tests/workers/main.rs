@@ -9,6 +9,7 @@
 #![allow(clippy::duplicate_mod)]
 
 mod config;
+mod enclosing;
 mod errors;
 mod health;
 mod locks;

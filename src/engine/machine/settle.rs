@@ -182,6 +182,7 @@ impl Hold {
         write.brief -= answer.bytes.len() - answer.brief;
         // If a failover lost it, a sweep could undo a payment that its client has heard of.
         write.is_claim = self.has_begun_steps(terms);
+        write.upholds_run = write.is_claim;
         write
     }
 

@@ -139,7 +139,7 @@ impl Hold {
         self.begin_step(terms);
         self.edit(|notes| notes.set_step(name, StepState::Open));
         let mut swap = self.renew(terms);
-        swap.write.is_claim = true;
+        (swap.write.is_claim, swap.write.upholds_run) = (true, true);
         swap
     }
 

@@ -146,7 +146,7 @@ impl Jobs {
             let key = key.ok_or(JobError::KeyMissing).inspect_err(refused)?;
             let payload = payload.map_err(JobError::PayloadInvalid).inspect_err(refused)?;
             trace.identified(id);
-            let subject = Subject { id, payload, outer: None };
+            let subject = Subject { id, payload, outer: Attempt::enclosing_lock() };
             let description = describe(None, None, Some(&key), label.as_deref());
             let recoverable = Recoverable { description, reconciler: layer.reconciler.as_deref() };
             match layer.engine(Kind::Key).claim(&subject, &recoverable, &caller, &mut || {}).await {
@@ -155,7 +155,9 @@ impl Jobs {
                     let mut attempt = Attempt::new(Kind::Key, id, None, Some(&key), Some(&run));
                     // With the payload in it, a deploy from `run` to `run_with` would change it.
                     attempt.downstream = Downstream::by_payload(id, None);
-                    let job = attempt.clone().around(async { job(attempt).await.map_err(judge) });
+                    let job = Attempt::around(Some(attempt.clone()), async {
+                        job(attempt).await.map_err(judge)
+                    });
                     run_job(run, layer.options.keep(), job).await
                 }
                 Err(verdict) => {

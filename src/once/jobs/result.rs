@@ -79,7 +79,8 @@ pub enum JobError<E> {
     /// Another delivery is running, or its effect may yet land. Requeue, since it may yet fail.
     #[error("the job is already running")]
     InFlight,
-    /// The job did not run, or was stopped or rolled back with no effect. Requeue.
+    /// The job did not run, was stopped or rolled back with no effect, or got no answer to its
+    /// commit, which may have landed. Requeue, and the next delivery runs or is replayed to match.
     #[error("the store is unavailable")]
     StoreUnavailable(#[source] StoreError),
     /// The job is done, but its value was not stored or no longer reads as its type. Acknowledge.

@@ -88,7 +88,7 @@ impl MemoryStore {
                 break;
             }
         }
-        let limit = if write.is_claim { claim_limit } else { records.max_bytes };
+        let limit = if write.starts_run() { claim_limit } else { records.max_bytes };
         records
             .write_within(limit, expected, write)
             .map_err(|_| StoreError::new(StoreErrorKind::Full, "the memory store is full"))

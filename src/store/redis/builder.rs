@@ -40,6 +40,7 @@ impl Default for RedisStoreBuilder {
 impl RedisStoreBuilder {
     /// Lets a claim count only once this many replicas have it, so that a failover to one of them
     /// cannot lose it. Short of that, the request is refused and its key stays usable.
+    /// A lease's renewals count in the same way.
     ///
     /// The default is 0, which does not wait.
     pub fn replica_acks(mut self, replicas: u16) -> Self {

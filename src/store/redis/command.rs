@@ -101,7 +101,7 @@ pub(super) fn read(by: Naming, key: &Key) -> Cmd {
 
 fn with_write(mut command: Cmd, write: &Write) -> Cmd {
     command.arg(&write.value[..]).arg(millis(write.ttl));
-    if write.is_claim {
+    if write.starts_run() {
         command.arg("claim");
     }
     command

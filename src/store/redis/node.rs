@@ -24,7 +24,8 @@ pub(super) struct Settings {
 /// What decides on the connection that a command takes.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Load {
-    pub(super) is_claim: bool,
+    pub(super) starts_run: bool,
+    pub(super) waits_for_replicas: bool,
     /// The bytes of the values that it carries, or is expected to get.
     pub(super) size: usize,
 }
@@ -111,12 +112,14 @@ impl Node {
     }
 
     pub(super) async fn send(&self, command: &Cmd, load: Load) -> Result<Value, StoreError> {
-        if let Some(full) = load.is_claim.then(|| self.eviction.refusal()).flatten() {
+        if let Some(full) = load.starts_run.then(|| self.eviction.refusal()).flatten() {
             return Ok(full);
         }
         let lane = self.lane(load);
         match &lane.replicator {
-            Some(replicator) if load.is_claim => replicator.send(vec![command.clone()]).await,
+            Some(replicator) if load.waits_for_replicas => {
+                replicator.send(vec![command.clone()]).await
+            }
             _ => lane.link.send(command).await,
         }
     }
@@ -157,11 +160,11 @@ impl Node {
     /// Sends a command for a slot that this node is still taking over.
     #[cfg(feature = "redis-cluster")]
     pub(super) async fn send_asking(&self, command: &Cmd, load: Load) -> Result<Value, StoreError> {
-        if let Some(full) = load.is_claim.then(|| self.eviction.refusal()).flatten() {
+        if let Some(full) = load.starts_run.then(|| self.eviction.refusal()).flatten() {
             return Ok(full);
         }
         let (lane, commands) = (self.lane(load), vec![redis::cmd("ASKING"), command.clone()]);
-        if let Some(replicator) = lane.replicator.as_ref().filter(|_| load.is_claim) {
+        if let Some(replicator) = lane.replicator.as_ref().filter(|_| load.waits_for_replicas) {
             return replicator.send(commands).await;
         }
         let session = lane.link.session().await?;

@@ -46,7 +46,7 @@ impl Operations {
     }
 
     pub(super) async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
-        let (key, load) = (Key::new(id), Load { is_claim: false, size: self.sizes.expect(id) });
+        let (key, load) = (Key::new(id), Load { size: self.sizes.expect(id), ..Load::default() });
         let _room = self.budget.admit(load.size).await;
         let entry = command::entry(self.script(&key, load, |by| command::read(by, &key)).await?)?;
         self.sizes.note(id, entry.as_ref().map_or(0, |entry| entry.value.len()));
@@ -59,7 +59,7 @@ impl Operations {
         write: &Write,
     ) -> Result<Written, StoreError> {
         let load = self.load(write, expected.len());
-        let can_share = !write.is_claim && !large::is_large(load.size);
+        let can_share = !load.starts_run && !load.waits_for_replicas && !large::is_large(load.size);
         let node = if can_share { self.route.only_node()? } else { None };
         let batcher = node.as_ref().and_then(|node| node.batcher());
         let alone = batcher.and_then(|batcher| batcher.go_alone());
@@ -76,7 +76,8 @@ impl Operations {
     fn load(&self, write: &Write, expected: usize) -> Load {
         let size = (write.value.len() + expected).max(self.sizes.expect(write.id));
         self.sizes.note(write.id, write.value.len());
-        Load { is_claim: write.is_claim, size }
+        let waits_for_replicas = self.waits_for_replicas && (write.is_claim || write.upholds_run);
+        Load { starts_run: write.starts_run(), waits_for_replicas, size }
     }
 
     async fn script(
@@ -108,7 +109,7 @@ impl Operations {
             self.inserts_by_script.store(true, Ordering::Relaxed);
             reply = by_script().await?;
         }
-        if failure::is_full(&reply) && !write.is_claim {
+        if failure::is_full(&reply) && !load.starts_run {
             reply = by_script().await?;
         }
         if failure::is_full(&reply) {
@@ -119,7 +120,7 @@ impl Operations {
 
     /// A full server turns `SET` down even where it would only have read.
     async fn read_when_full(&self, key: &Key, load: Load) -> Option<Value> {
-        let load = Load { is_claim: false, ..load };
+        let load = Load { size: load.size, ..Load::default() };
         let mut reply = self.route.send(key, &command::get(key), load).await.ok()?;
         if failure::is_full(&reply) || failure::is_unknown_command(&reply) {
             reply = self.route.send(key, redis::cmd("GET").arg(key.as_bytes()), load).await.ok()?;
@@ -148,7 +149,7 @@ impl Operations {
         if let Ok(Written::Found(found)) = &written {
             self.sizes.note(write.id, found.len());
             // The claim has met an earlier copy of itself, which no replica may have.
-            if self.waits_for_replicas && write.is_claim && *found == write.value {
+            if load.waits_for_replicas && *found == write.value {
                 return Box::pin(self.confirm(key, write, load)).await;
             }
         }

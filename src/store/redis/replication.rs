@@ -1,4 +1,4 @@
-//! Claims that count only once replicas have them.
+//! Claims that count only once replicas have them. A renewal or a step's opening is one too.
 //!
 //! `WAIT` covers only the writes of its own connection, and holds up whatever follows it there. So
 //! claims have a connection to themselves, and those that are ready together share one `WAIT`.

@@ -1,0 +1,122 @@
+//! No lock is released while a commit that it guards can still land.
+
+use std::time::Duration;
+
+use axum::Router;
+use axum::routing::post;
+use sqlx::Pool;
+use tower_once::store::MemoryStore;
+use tower_once::{Attempt, BoxError, Jobs, JobsBuilder, LockError, LockLayer, Scope, Steps, Tx};
+
+use super::ledger::{Ledger, book, just_book, once, routes};
+use super::{Db, SqlStore};
+use crate::client::submit;
+use crate::tap::Tap;
+
+scenarios!(
+    a_lock_inside_the_layer_is_held,
+    a_lock_around_the_layer_is_held,
+    a_lock_around_a_job_is_held,
+    a_lock_around_a_step_is_held,
+    a_lock_around_a_step_is_released_by_its_answer,
+    a_lock_inside_a_step_is_refused,
+);
+
+/// How long the layer waits for the commit.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+fn lock() -> LockLayer {
+    let lock = LockLayer::builder(MemoryStore::new(), Scope::header("x-user"));
+    lock.lease(Duration::from_mins(5)).build().unwrap()
+}
+
+async fn tapped() -> (Ledger, Tap, SqlStore) {
+    let ledger = Ledger::new(1).await;
+    let tap = Tap::before(&ledger.database.url).await;
+    let store = SqlStore::new(Pool::connect(&tap.url).await.unwrap());
+    (ledger, tap, store)
+}
+
+fn jobs(store: SqlStore) -> JobsBuilder {
+    Jobs::builder(store).store_timeout(PATIENCE)
+}
+
+async fn book_a(tx: Tx<Db>) -> Result<(), BoxError> {
+    Ok(book(&mut *tx.lock().await?, "a").await?)
+}
+
+/// The code with which the lock turns the user of [`submit`] away, if it does.
+async fn refusal(lock: &LockLayer) -> Option<String> {
+    submit(&Router::new().fallback(|| async {}).layer(lock.clone()), "b").await.code()
+}
+
+/// Holds the commit of `work` back until that has given up, and gives what it returned.
+async fn assert_held<T>(
+    ledger: &Ledger,
+    tap: &Tap,
+    lock: &LockLayer,
+    work: impl Future<Output = T>,
+) -> T {
+    let (commit, output) = tokio::join!(tap.catch("COMMIT"), work);
+    assert_eq!(refusal(lock).await.as_deref(), Some("busy"));
+    commit.lose_the_reply().await;
+    assert_eq!(ledger.bookings().await, 1);
+    output
+}
+
+async fn a_lock_inside_the_layer_is_held() {
+    let ((ledger, tap, store), lock) = (tapped().await, lock());
+    let layer = once(&store).store_timeout(PATIENCE).build().unwrap();
+    let app = routes(just_book).layer(lock.clone()).layer(layer.clone());
+    assert_held(&ledger, &tap, &lock, submit(&app, "a")).await.assert_refused("store-unavailable");
+    layer.drain().await;
+    assert_eq!(refusal(&lock).await, None);
+}
+
+async fn a_lock_around_the_layer_is_held() {
+    let ((ledger, tap, store), lock) = (tapped().await, lock());
+    let layer = once(&store).store_timeout(PATIENCE).build().unwrap();
+    let app = routes(just_book).layer(layer).layer(lock.clone());
+    assert_held(&ledger, &tap, &lock, submit(&app, "a")).await.assert_refused("store-unavailable");
+}
+
+async fn a_lock_around_a_job_is_held() {
+    let ((ledger, tap, store), lock) = (tapped().await, lock());
+    let jobs = jobs(store).transactional().build().unwrap();
+    let job = async |attempt: Attempt| book_a(attempt.tx()?).await;
+    let work = lock.run("user", |_| jobs.try_run("bookings", "a", job));
+    assert!(assert_held(&ledger, &tap, &lock, work).await.unwrap().unwrap_err().should_requeue());
+}
+
+fn step_under(lock: &LockLayer, store: &SqlStore) -> Router {
+    let handler = async |steps: Steps| steps.step("book").transaction(book_a).await;
+    let layer = once(store).non_transactional().resumable().store_timeout(PATIENCE);
+    Router::new().route("/", post(handler)).layer(lock.clone()).layer(layer.build().unwrap())
+}
+
+async fn a_lock_around_a_step_is_held() {
+    let ((ledger, tap, store), lock) = (tapped().await, lock());
+    let work = submit(&step_under(&lock, &store), "a");
+    assert_held(&ledger, &tap, &lock, work).await.assert_refused("in-doubt");
+}
+
+async fn a_lock_around_a_step_is_released_by_its_answer() {
+    let (ledger, lock) = (Ledger::new(1).await, lock());
+    assert_eq!(submit(&step_under(&lock, &ledger.store), "a").await.status, 200);
+    assert_eq!((refusal(&lock).await, ledger.bookings().await), (None, 1));
+}
+
+async fn a_lock_inside_a_step_is_refused() {
+    let (ledger, lock) = (Ledger::new(1).await, lock());
+    let handler = async move |steps: Steps| {
+        let locked = async |tx| match lock.run(42, |_| book_a(tx)).await {
+            Err(LockError::Misconfigured(error)) => Ok(error.to_string()),
+            other => Err(format!("{other:?}")),
+        };
+        steps.step("book").transaction(locked).await
+    };
+    let layer = once(&ledger.store).non_transactional().resumable().build().unwrap();
+    let reply = submit(&Router::new().route("/", post(handler)).layer(layer), "a").await;
+    assert!(reply.body.contains("take the lock around the step"), "{reply:?}");
+    assert_eq!(ledger.bookings().await, 0);
+}
