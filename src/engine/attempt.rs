@@ -93,7 +93,11 @@ impl Attempt {
     }
 
     pub(crate) fn holds(&self, id: RecordId) -> bool {
-        self.leases().any(|lease| lease.id == id)
+        self.leases().any(|lease| lease.id == id && !lease.has(Signal::Ended))
+    }
+
+    pub(crate) fn has_lost_a_lock(&self) -> bool {
+        self.leases().any(|lease| lease.is_lock() && lease.is_lost())
     }
 
     pub(crate) fn submit_lease(&self) -> Option<&Arc<Lease>> {

@@ -2,10 +2,10 @@
 
 use std::error::Error;
 use std::future::pending;
-use std::iter;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
+use std::{iter, mem};
 
 use futures_util::future::{BoxFuture, select_all};
 use tokio::sync::Notify;
@@ -31,7 +31,7 @@ pub(super) enum Signal {
     Stop = 4,
     /// An open transaction is the sign of life.
     InTransaction = 8,
-    /// A commit may yet land, so a lock here or further in must lapse, and not be released.
+    /// A commit may yet land, so a lock here or further in must not let the next holder in.
     CommitUnanswered = 16,
 }
 
@@ -77,15 +77,26 @@ impl Lease {
         })
     }
 
-    /// This lease and those around it, from the inside out.
+    /// This lease and those around it, from the inside out. Of submits it gives only the first,
+    /// since a job has its own effects and its own end, and shares only the locks of its caller.
     pub(super) fn with_outer(&self) -> impl Iterator<Item = &Self> {
+        let mut has_met_submit = false;
         iter::successors(Some(self), |lease| lease.outer.as_deref())
+            .filter(move |lease| lease.is_lock() || !mem::replace(&mut has_met_submit, true))
+    }
+
+    pub(super) fn is_lock(&self) -> bool {
+        self.engine.terms.kind == Kind::Lock
     }
 
     /// The lease of the submit that this one is, or is inside of.
     pub(super) fn of_submit(self: &Arc<Self>) -> Option<&Arc<Self>> {
-        iter::successors(Some(self), |lease| lease.outer.as_ref())
-            .find(|lease| lease.engine.terms.kind != Kind::Lock)
+        iter::successors(Some(self), |lease| lease.outer.as_ref()).find(|lease| !lease.is_lock())
+    }
+
+    /// The lease of the innermost lock that this one is, or is inside of.
+    pub(crate) fn of_lock(self: &Arc<Self>) -> Option<&Arc<Self>> {
+        iter::successors(Some(self), |lease| lease.outer.as_ref()).find(|lease| lease.is_lock())
     }
 
     pub(super) fn has(&self, signal: Signal) -> bool {
@@ -160,12 +171,12 @@ impl Lease {
         self.with_outer().any(|lease| lease.engine.terms.recovers() && lease.is_lost())
     }
 
-    /// Sends a pending value, which starts the lease again if it lands.
+    /// Sends a pending value, which starts the lease again if it lands durably.
     pub(super) async fn send(&self, swap: Swap) -> Result<Renewed, StoreError> {
-        let sent = Instant::now();
+        let (sent, is_durable) = (Instant::now(), swap.write.upholds_run);
         let written = self.engine.write(swap.clone()).await?;
         let renewed = self.hold.lock().after_renewal(swap, written);
-        if matches!(renewed, Renewed::Landed) {
+        if is_durable && matches!(renewed, Renewed::Landed) {
             self.renewed_at(sent);
         }
         Ok(renewed)

@@ -14,7 +14,6 @@ use pin_project_lite::pin_project;
 use super::lease::{Lease, Signal};
 use super::machine::{Ending, Settled, Settlement};
 use super::shared::Engine;
-use super::terms::Kind;
 use super::transaction::RunTransaction;
 use super::watchdog::{self, Watch};
 use crate::RecordId;
@@ -109,19 +108,23 @@ impl Run {
     }
 
     /// As [`settle`](Self::settle), but gives what was found.
-    pub(super) async fn write_ending(mut self, ending: Ending) -> Option<Settled> {
+    pub(super) async fn write_ending(mut self, mut ending: Ending) -> Option<Settled> {
         if let Some(locks) = self.outlasts.take()
             && let Some(locks) = &mut *locks.lock()
         {
             locks.push((self, ending));
             return None;
         }
-        if self.lease.engine.terms.kind == Kind::Lock
+        if self.lease.is_lock()
             && self.lease.with_outer().any(|lease| lease.has(Signal::CommitUnanswered))
         {
-            tracing::warn!(record_id = %self.lease.id, "a commit may yet land, so its lock is left to lapse");
-            self.end(&ending);
-            return None;
+            // A long cooldown keeps the next holder out as well as the lease would.
+            ending = Ending::Unknown;
+            if self.lease.engine.terms.retention < self.lease.length {
+                tracing::warn!(record_id = %self.lease.id, "a commit may yet land, so its lock is left to lapse");
+                self.end(&ending);
+                return None;
+            }
         }
         if self.lease.engine.terms.recovers() && !matches!(ending, Ending::Done(_)) {
             Box::pin(self.serve_grace()).await;

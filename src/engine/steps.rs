@@ -127,11 +127,9 @@ impl<'a> StepTransaction<'a> {
         let sent = Instant::now();
         lease.raise(Signal::CommitUnanswered);
         let committed = lease.engine.call("commit", transaction.commit(write.clone())).await;
-        match &committed {
-            Err(TransactionError::Store(error)) if error.kind() == StoreErrorKind::Uncertain => {
-                lease.warn_outer_of_commit();
-            }
-            _ => lease.lower(Signal::CommitUnanswered),
+        if !matches!(&committed, Err(TransactionError::Store(error)) if error.kind() == StoreErrorKind::Uncertain)
+        {
+            lease.lower(Signal::CommitUnanswered);
         }
         committed.map_err(|error| self.failed(error))?;
         lease.hold.lock().after_transaction_step(&write);
@@ -168,5 +166,8 @@ impl Drop for StepTransaction<'_> {
     fn drop(&mut self) {
         self.transaction.abandon();
         self.lease.lower(Signal::InTransaction);
+        if self.lease.has(Signal::CommitUnanswered) {
+            self.lease.warn_outer_of_commit();
+        }
     }
 }

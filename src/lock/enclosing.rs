@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::held::Held;
 use crate::Attempt;
-use crate::engine::{Kind, Lease};
+use crate::engine::Lease;
 
 tokio::task_local! {
     static ENCLOSING: Enclosing;
@@ -40,10 +40,9 @@ impl Attempt {
         Enclosing { attempt, locks }.around(work)
     }
 
-    /// The lease of the innermost lock that the caller holds, if it is directly inside one.
+    /// The lease of the innermost lock that the caller holds.
     pub(crate) fn enclosing_lock() -> Option<Arc<Lease>> {
-        let lease = ENCLOSING.try_with(|enclosing| enclosing.attempt.as_ref()?.lease.clone());
-        lease.ok()?.filter(|lease| lease.engine.terms.kind == Kind::Lock)
+        Enclosing::current().attempt?.lease?.of_lock().cloned()
     }
 
     /// Keeps the locks that the caller holds now until the value is dropped.

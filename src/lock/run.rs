@@ -90,7 +90,7 @@ impl LockLayer {
         let mut held = Held::default();
         let taken = self.take(ids, &mut enclosing, &mut held).await;
         // The first lease can be lost during the wait for the second lock.
-        let attempt = enclosing.attempt.clone().filter(|attempt| !attempt.is_lease_lost());
+        let attempt = enclosing.attempt.clone().filter(|attempt| !attempt.has_lost_a_lock());
         let attempt = match taken.and_then(|()| attempt.ok_or(LockError::Busy)) {
             Ok(attempt) => attempt,
             Err(error) => {

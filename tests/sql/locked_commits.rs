@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::routing::post;
+use futures_util::FutureExt;
 use sqlx::Pool;
 use tower_once::store::MemoryStore;
 use tower_once::{Attempt, BoxError, Jobs, JobsBuilder, LockError, LockLayer, Scope, Steps, Tx};
 
-use super::ledger::{Ledger, book, just_book, once, routes};
+use super::ledger::{Gate, Ledger, book, just_book, once, routes};
 use super::{Db, SqlStore};
 use crate::client::submit;
 use crate::tap::Tap;
@@ -17,7 +18,10 @@ scenarios!(
     a_lock_inside_the_layer_is_held,
     a_lock_around_the_layer_is_held,
     a_lock_around_a_job_is_held,
+    a_lock_around_the_caller_of_a_job_is_held,
+    a_lock_with_a_long_cooldown_starts_it,
     a_lock_around_a_step_is_held,
+    a_lock_around_a_step_that_is_cancelled_is_held,
     a_lock_around_a_step_is_released_by_its_answer,
     a_lock_inside_a_step_is_refused,
 );
@@ -86,6 +90,47 @@ async fn a_lock_around_a_job_is_held() {
     let job = async |attempt: Attempt| book_a(attempt.tx()?).await;
     let work = lock.run("user", |_| jobs.try_run("bookings", "a", job));
     assert!(assert_held(&ledger, &tap, &lock, work).await.unwrap().unwrap_err().should_requeue());
+}
+
+async fn a_lock_around_the_caller_of_a_job_is_held() {
+    let ((ledger, tap, store), lock) = (tapped().await, lock());
+    let inner = jobs(store).transactional().build().unwrap();
+    let job = async |attempt: Attempt| book_a(attempt.tx()?).await;
+    let caller = async move |_| inner.try_run("bookings", "a", job).await.map(drop);
+    let outer = Jobs::builder(MemoryStore::new()).build().unwrap();
+    let work = lock.run("user", |_| outer.try_run("orders", "a", caller));
+    assert_held(&ledger, &tap, &lock, work).await.unwrap().unwrap_err();
+}
+
+async fn a_lock_with_a_long_cooldown_starts_it() {
+    let (_ledger, tap, store) = tapped().await;
+    let lock = LockLayer::builder(MemoryStore::new(), Scope::header("x-user"));
+    let lock = lock.cooldown(Duration::from_hours(1)).build().unwrap();
+    let layer = once(&store).store_timeout(PATIENCE).build().unwrap();
+    let app = routes(just_book).layer(layer).layer(lock.clone());
+    let (_commit, reply) = tokio::join!(tap.catch("COMMIT"), submit(&app, "a"));
+    reply.assert_refused("store-unavailable");
+    assert_eq!(refusal(&lock).await.as_deref(), Some("cooling-down"));
+}
+
+async fn a_lock_around_a_step_that_is_cancelled_is_held() {
+    let ((ledger, tap, store), lock) = (tapped().await, lock());
+    let (jobs, cancel) = (jobs(store).resumable().build().unwrap(), Gate::new());
+    let cancelled = cancel.clone();
+    let job = async move |attempt: Attempt| -> Result<(), BoxError> {
+        let steps = attempt.steps();
+        tokio::select! {
+            booked = steps.step("book").transaction(book_a) => Ok(booked?),
+            () = cancelled.pass() => Err("it took too long".into()),
+        }
+    };
+    let commit = tap.catch("COMMIT").inspect(|_| cancel.open());
+    let work = lock.run("user", |_| jobs.try_run("bookings", "a", job));
+    let (commit, ended) = tokio::join!(commit, work);
+    ended.unwrap().unwrap_err();
+    assert_eq!(refusal(&lock).await.as_deref(), Some("busy"));
+    commit.lose_the_reply().await;
+    assert_eq!(ledger.bookings().await, 1);
 }
 
 fn step_under(lock: &LockLayer, store: &SqlStore) -> Router {

@@ -2,9 +2,11 @@
 
 use std::io;
 
+use axum::handler::Handler;
 use axum::{Router, routing};
+use futures_util::FutureExt;
 use http::StatusCode;
-use tokio::time::sleep;
+use tokio::time::{advance, sleep};
 use tower_once::store::MemoryStore;
 use tower_once::{Attempt, JobError, LockBuilder, LockError, LockLayer, OnceLayer, Scope};
 
@@ -63,4 +65,58 @@ async fn a_job_does_not_outlive_the_max_run_of_the_lock_around_it() {
     jobs.drain().await;
     assert!(matches!(deliver().await, Err(JobError::InDoubt { .. })));
     assert_eq!(debits.count(), 0);
+}
+
+/// A route with its lock inside its `OnceLayer`.
+fn guarded<T: 'static>(lock: &LockLayer, handler: impl Handler<T, ()>) -> Router {
+    let once = OnceLayer::builder(MemoryStore::new(), Scope::shared()).max_run(60 * SECOND);
+    Router::new()
+        .route("/", routing::post(handler))
+        .layer(lock.clone())
+        .layer(once.build().unwrap())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_jobs_effect_is_not_its_handlers() {
+    let (jobs, debits) = (builder(MemoryStore::new()).build().unwrap(), Runs::default());
+    let counted = debits.clone();
+    let app = guarded(&lock().build().unwrap(), async move || {
+        let debit = async move |attempt: Attempt| {
+            attempt.effect_begins();
+            io::Result::Ok(counted.add())
+        };
+        let is_replay = jobs.try_run("debits", "m1", debit).await.unwrap().replayed;
+        if is_replay { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+    });
+    assert_eq!([post(&app, REQUEST).await, post(&app, REQUEST).await], ["503", "200"]);
+    assert_eq!(debits.count(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_job_outlives_its_handler_and_can_then_take_the_routes_lock() {
+    let (lock, jobs) = (lock().build().unwrap(), builder(MemoryStore::new()).build().unwrap());
+    let debits = Runs::default();
+    let (inner, consumer, counted) = (lock.clone(), jobs.clone(), debits.clone());
+    let app = guarded(&lock, async move || {
+        let debit = async move |_| {
+            sleep(100 * SECOND).await;
+            inner.run(42, async |_| counted.add()).await
+        };
+        drop(consumer.try_run("debits", "m1", debit).await);
+    });
+    assert_eq!(post(&app, REQUEST).await, "in-doubt");
+    jobs.drain().await;
+    assert_eq!(debits.count(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_plain_run_whose_lease_has_lapsed_still_gets_a_free_lock() {
+    let (lock, jobs) = (lock().build().unwrap(), builder(MemoryStore::new()).build().unwrap());
+    let job = async move |attempt: Attempt| {
+        // As in a pause of the process, the time passes before any renewal can run.
+        advance(60 * SECOND).now_or_never();
+        assert!(attempt.is_lease_lost());
+        lock.run(42, async |_| 7).await
+    };
+    assert_eq!(jobs.try_run("debits", "m1", job).await.unwrap().value, 7);
 }
