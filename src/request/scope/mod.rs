@@ -172,15 +172,18 @@ impl Scope {
         for (position, (label, choice)) in self.choices.iter().enumerate() {
             let user = match choice {
                 Choice::One(source) => read(source)?.filter(|id| !id.is_empty()).map(|id| {
-                    let is_crowd = matches!(source, Source::Host | Source::Shared);
-                    let breadth = if is_crowd { Breadth::Crowd } else { Breadth::Person };
+                    let breadth = match source {
+                        Source::Host => Breadth::Host,
+                        Source::Shared => Breadth::Crowd,
+                        _ => Breadth::Person,
+                    };
                     User { source: label.into(), id, breadth }
                 }),
                 Choice::Both(first, second) => (first.first(read)?.zip(second.first(read)?))
                     .map(|(first, second)| User::pair(label, &first, &second)),
             };
             if let Some(mut user) = user {
-                if position > 0 && user.breadth == Breadth::Crowd {
+                if position > 0 && user.breadth != Breadth::Person {
                     user.breadth = Breadth::Strangers;
                 }
                 return Ok(Some(user));

@@ -16,9 +16,11 @@ pub(crate) struct User<'a> {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Breadth {
     Person,
-    /// Everybody, or everybody on one host.
+    /// Everybody on one host. Paired with a person, it only says where that person is.
+    Host,
+    /// Everybody, or everybody of the tenant that it is paired with.
     Crowd,
-    /// A crowd, in place of the person that the scope looked for first.
+    /// Either of those, in place of the person that the scope looked for first.
     Strangers,
 }
 
@@ -38,10 +40,10 @@ impl<'a> User<'a> {
         let lengths = (first.id.len(), first.source.len());
         let source =
             format!("{label} {} {} {} {}", lengths.0, lengths.1, first.source, second.source);
-        let breadth = [Breadth::Strangers, Breadth::Person]
+        let breadth = [Breadth::Strangers, Breadth::Crowd, Breadth::Person]
             .into_iter()
             .find(|breadth| [first.breadth, second.breadth].contains(breadth))
-            .unwrap_or(Breadth::Crowd);
+            .unwrap_or(Breadth::Host);
         Self { source: source.into(), id: [&*first.id, &*second.id].join(&b'/').into(), breadth }
     }
 

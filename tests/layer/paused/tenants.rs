@@ -83,6 +83,7 @@ async fn a_visitor_with_no_key_never_gets_anothers_response() {
         users().or(Scope::shared()),
         users().or(Scope::host()),
         Scope::host().and(users().or(Scope::shared())),
+        Scope::header("host").and(users()).or(Scope::header("host").and(Scope::shared())),
     ] {
         let (handler, store) = (Handler::default(), MemoryStore::new());
         let app = handler.behind(OnceLayer::builder(store.clone(), scope));
