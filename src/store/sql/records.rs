@@ -15,7 +15,7 @@ use super::dialect::{Dialect, Statements};
 use super::driver::{Arg, Row};
 use super::pool::SharedPool;
 use super::purge::Purge;
-use super::scan::Scanner;
+use super::scan::{Scanner, examine};
 use super::table::Table;
 use crate::RecordId;
 use crate::store::{Entry, Page, Scan, StoreError, Write, Written};
@@ -91,10 +91,12 @@ impl<D: Dialect> Records<D> {
     pub(super) async fn scan(self: &Arc<Self>, scan: Scan) -> Result<Page, StoreError> {
         let first = Scanner::first_id(&scan)?;
         let (mut connection, this) = (self.pool.reader().await?, Arc::clone(self));
-        let result = finish(async move {
-            let result = this.scanner.page(&mut connection, &this.sql, first).await;
-            connection.give_back_after(&result);
-            result
+        let result = self.scanner.page(|rows| {
+            finish(async move {
+                let result = examine(&mut connection, &this.sql, first, rows).await;
+                connection.give_back_after(&result);
+                result
+            })
         });
         result.await.map_err(|error| D::failed(&self.table, error))
     }

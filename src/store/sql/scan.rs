@@ -49,16 +49,16 @@ impl Scanner {
         })
     }
 
-    pub(super) async fn page<D: Dialect>(
+    /// Awaits a page that `examine` makes of so many rows. A page whose caller has given up may
+    /// well end, but must not bring back the size that was too slow.
+    pub(super) async fn page<F: Future<Output = sqlx::Result<Page>>>(
         &self,
-        connection: &mut Borrowed<D>,
-        sql: &Statements,
-        first: Id,
+        examine: impl FnOnce(u32) -> F,
     ) -> sqlx::Result<Page> {
         let (rows, started) = (self.rows.load(Relaxed), Instant::now());
-        // Stays if this page never ends, so that its retry asks for less.
+        // Stays if this call is dropped, so that its retry asks for less.
         self.rows.store((rows / 4).max(FEWEST_ROWS), Relaxed);
-        let page = examine(connection, sql, first, rows).await?;
+        let page = examine(rows).await?;
         match started.elapsed() {
             time if time < QUICK => self.rows.store((rows * 2).min(MOST_ROWS), Relaxed),
             time if time < SLOW => self.rows.store(rows, Relaxed),
@@ -68,7 +68,7 @@ impl Scanner {
     }
 }
 
-async fn examine<D: Dialect>(
+pub(super) async fn examine<D: Dialect>(
     connection: &mut Borrowed<D>,
     sql: &Statements,
     first: Id,
@@ -113,4 +113,28 @@ fn after(mut id: Id) -> Option<Id> {
     id[at] += 1;
     id[at + 1..].fill(0);
     Some(id)
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::{sleep, timeout};
+
+    use super::super::acquire::finish;
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_retry_of_a_page_that_timed_out_asks_for_less() {
+        let (scanner, mut in_time) = (Scanner::new(), Vec::new());
+        let examine = |rows: u32| {
+            finish(async move {
+                sleep(Duration::from_millis(rows.into())).await;
+                Ok(Page::new(Vec::new(), None))
+            })
+        };
+        for _ in 0..2 {
+            in_time.push(timeout(Duration::from_millis(100), scanner.page(examine)).await.is_ok());
+            sleep(SLOW).await;
+        }
+        assert_eq!(in_time, [false, true]);
+    }
 }
