@@ -34,6 +34,10 @@ pub enum ResolveError {
         /// What is left of the grace.
         time_left: Duration,
     },
+    /// This process cannot read the record, which may be done or have finished steps. Resolve it
+    /// with the key that sealed it, or the release that wrote it.
+    #[error("the record cannot be read here: resolve it with the key or release that wrote it")]
+    Unreadable,
 }
 
 pub(crate) struct Inspected {
@@ -93,6 +97,9 @@ impl Engine {
         if let Some(seen) = seen {
             if !machine::is_same_run(seen, &found.value) {
                 return Err(ResolveError::Changed);
+            }
+            if answer.is_none() && !machine::is_readable_doubt(&found.value) {
+                return Err(ResolveError::Unreadable);
             }
             let time_left = machine::grace_left(&self.terms, &found);
             if answer.is_none() && !time_left.is_zero() {

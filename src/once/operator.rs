@@ -81,7 +81,7 @@ impl OnceLayer {
     /// # Errors
     ///
     /// As [`resolve`](Self::resolve). Also if another run has begun since `doubt` was read, and for
-    /// `NoEffect` within the [`grace`](crate::OnceBuilder::grace).
+    /// `NoEffect` within the [`grace`](crate::OnceBuilder::grace) or if the record cannot be read here.
     pub async fn resolve_doubt(
         &self,
         doubt: &Doubt,

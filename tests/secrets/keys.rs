@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use axum::Router;
 use bytes::Bytes;
+use futures_util::TryStreamExt;
 use tower_once::store::Store;
-use tower_once::{Keyring, OnDoubt, OnceBuilder, RecordState, Resolution};
+use tower_once::{Keyring, OnDoubt, OnceBuilder, RecordState, Resolution, ResolveError};
 
 use crate::kit::{Handler, Stores, keyed};
 use crate::raw::{self, holds};
@@ -97,6 +98,10 @@ async fn what_cannot_be_opened_never_runs(stores: &Stores, theirs: Option<Keyrin
     for (key, run) in [("crashed", 1), ("doubt", 2)] {
         let id = handler.attempt(run).record_id();
         assert_eq!(operator.inspect(&id).await.unwrap().state, RecordState::InDoubt);
+        let doubts: Vec<_> = operator.doubts().try_collect().await.unwrap();
+        let doubt = doubts.iter().find(|doubt| doubt.record_id() == id).unwrap();
+        let freed = operator.resolve_doubt(doubt, Resolution::NoEffect).await;
+        assert!(matches!(freed, Err(ResolveError::Unreadable)), "{key}: {freed:?}");
         let found = Resolution::Done(http::Response::new(Bytes::from("found")));
         operator.resolve(&id, found).await.unwrap();
         assert_eq!(keyed().key(key).send(&eager[0]).await, "200 found again");

@@ -23,7 +23,9 @@ pub(super) use self::hold::{Claimed, Hold, Renewed, Swap};
 pub(crate) use self::meet::{Found, Verdict};
 pub(super) use self::meet::{Next, Prior, Wish, meet};
 pub use self::resolve::RecordState;
-pub(super) use self::resolve::{grace_left, is_same_run, issue, resolve, state_of, take_turn};
+pub(super) use self::resolve::{
+    grace_left, is_readable_doubt, is_same_run, issue, resolve, state_of, take_turn,
+};
 pub(crate) use self::settle::{Answer, Ending, Finding, Reconciled};
 pub(super) use self::settle::{Purpose, Settled, Settlement};
 pub(crate) use self::steps::{Plan, Recovery, StepRefusal};

@@ -51,6 +51,13 @@ pub(crate) fn grace_left(terms: &Terms, found: &Found) -> Duration {
     }
 }
 
+/// Whether the value's grace and steps can be read, or it is of a release that had none.
+pub(crate) fn is_readable_doubt(value: &[u8]) -> bool {
+    Record::decode(value).is_some_and(|(record, notes)| {
+        record.submit().is_some() && (notes.is_empty() || Notes::decode(notes).is_some())
+    })
+}
+
 /// Whether a finding about the doubt `seen` still speaks of the value `now`.
 pub(crate) fn is_same_run(seen: &[u8], now: &[u8]) -> bool {
     let run = |value| {
