@@ -12,6 +12,14 @@ mod postgres;
 mod sqlite;
 mod tap;
 
+#[path = "../stacks/protocols"]
+mod recipes {
+    pub(crate) mod connect;
+    pub(crate) mod graphql;
+    pub(crate) mod guard;
+    pub(crate) mod json_rpc;
+}
+
 /// Makes a test of each named function.
 macro_rules! tests {
     ($(#[$needs:meta])?) => {};

@@ -80,6 +80,8 @@ mod mistakes;
 mod mysql_sessions;
 #[path = "network.rs"]
 mod network;
+#[path = "protocols.rs"]
+mod protocols;
 #[path = "row_locks.rs"]
 mod row_locks;
 #[path = "scans.rs"]

@@ -73,6 +73,8 @@ mod mistakes;
 mod network;
 #[path = "pgbouncer.rs"]
 mod pgbouncer;
+#[path = "protocols.rs"]
+mod protocols;
 #[path = "row_locks.rs"]
 mod row_locks;
 #[path = "scans.rs"]

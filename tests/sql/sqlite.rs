@@ -36,6 +36,8 @@ mod in_memory;
 mod ledger;
 #[path = "mistakes.rs"]
 mod mistakes;
+#[path = "protocols.rs"]
+mod protocols;
 #[path = "scans.rs"]
 mod scans;
 #[path = "sharing.rs"]
