@@ -113,23 +113,14 @@ impl Engine {
                         self.send_claim(subject, wish, &recoverable.description, prior.as_deref());
                     let sent = sent.await;
                     caller.set_claiming(matches!(sent, Ok(Ok(_))));
-                    let is_lookup = prior.is_some_and(|prior| prior.is_for_lookup());
-                    match (sent.map_err(failed)?, recoverable.reconciler, found) {
-                        (Err(value), ..) => value.map(Found::by_write),
-                        (Ok(run), ..) if !is_lookup => return Ok(run),
-                        (Ok(run), Some(reconciler), Some(doubt)) => {
+                    match sent.map_err(failed)? {
+                        Err(value) => value.map(Found::by_write),
+                        Ok(run) if prior.is_some_and(|prior| prior.is_for_lookup()) => {
                             before_waiting();
-                            let (result, verdict) =
-                                Box::pin(run.reconcile(reconciler, doubt)).await;
-                            caller.set_claiming(false);
-                            if caller.has_left()
-                                || !matches!(result, Reconciled::Done | Reconciled::Freed)
-                            {
-                                return Err(verdict);
-                            }
+                            Box::pin(look_up(run, found, recoverable, caller)).await?;
                             self.read(subject.id).await.map_err(failed)?
                         }
-                        (Ok(_), ..) => return Err(Verdict::InDoubt(None)),
+                        Ok(run) => return Ok(run),
                     }
                 }
             };
@@ -229,4 +220,18 @@ impl Engine {
         let claim = Write::claim(hold.id, hold.value.clone(), hold.lease);
         self.shared.transactor.as_ref().is_some_and(|transactor| transactor.recall(&claim))
     }
+}
+
+/// Asks the reconciler about the doubt that a retry has met. `Ok` if the retry can go on.
+async fn look_up(
+    run: Run,
+    doubt: Option<Found>,
+    recoverable: &Recoverable<'_>,
+    caller: &Caller,
+) -> Result<(), Verdict> {
+    let (reconciler, doubt) = recoverable.reconciler.zip(doubt).ok_or(Verdict::InDoubt(None))?;
+    let (result, verdict) = run.reconcile(reconciler, doubt).await;
+    caller.set_claiming(false);
+    let is_settled = matches!(result, Reconciled::Done | Reconciled::Freed);
+    if is_settled && !caller.has_left() { Ok(()) } else { Err(verdict) }
 }

@@ -58,13 +58,7 @@ where
         judge.tell(&run);
         if is_wrongly_safe(&run, &head) {
             drop(body);
-            return Box::pin(fail(
-                run,
-                refuser,
-                Failure::Interrupted(Interrupted::Stopped),
-                Ending::Unknown,
-            ))
-            .await;
+            return Ok(refuser.refuse(Box::pin(abandon(run, no_effect)).await));
         }
         let mut capture = Capture::new(&head, body, judge, keep);
         if run.engine().terms.transactional || run.engine().terms.resumable {
@@ -94,8 +88,6 @@ async fn fail<B, E>(
     failure: Failure<E>,
     ending: Ending,
 ) -> Result<Response<Body<B>>, E> {
-    let no_effect =
-        || Rejection::unavailable(io::Error::other("the run was stopped with no effect"));
     if matches!((&failure, &ending), (Failure::Interrupted(Interrupted::Stopped), Ending::Unknown))
     {
         return Ok(refuser.refuse(abandon(run, no_effect).await));
@@ -110,6 +102,10 @@ async fn fail<B, E>(
         (Ok(()), Failure::Interrupted(Interrupted::Stopped)) => no_effect(),
     };
     Ok(refuser.refuse(rejection))
+}
+
+fn no_effect() -> Rejection {
+    Rejection::unavailable(io::Error::other("the run was stopped with no effect"))
 }
 
 /// Whether the handler has passed on a refusal that says "safe", for a submit that ends in doubt.
