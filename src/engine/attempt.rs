@@ -93,7 +93,7 @@ impl Attempt {
     }
 
     pub(crate) fn holds(&self, id: RecordId) -> bool {
-        self.leases().any(|lease| lease.id == id && !lease.has(Signal::Ended))
+        self.leases().any(|lease| lease.holds(id))
     }
 
     pub(crate) fn has_lost_a_lock(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::future::pending;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 use std::time::Duration;
 use std::{iter, mem};
 
@@ -31,7 +31,7 @@ pub(super) enum Signal {
     Stop = 4,
     /// An open transaction is the sign of life.
     InTransaction = 8,
-    /// A commit may yet land, so a lock here or further in must not let the next holder in.
+    /// A commit may yet land, so this lock, or one in this submit, must not let the next holder in.
     CommitUnanswered = 16,
 }
 
@@ -48,7 +48,26 @@ pub(crate) struct Lease {
     /// When the last write that landed was sent.
     renewed: Mutex<Instant>,
     signals: AtomicU8,
+    /// For a lock, the jobs that began under it and have not ended.
+    jobs: AtomicU32,
     signalled: Notify,
+}
+
+/// Keeps a lock from being released until it is dropped.
+pub(crate) struct KeptLock(Arc<Lease>);
+
+impl KeptLock {
+    pub(crate) fn new(lock: &Arc<Lease>) -> Self {
+        lock.jobs.fetch_add(1, Ordering::AcqRel);
+        Self(Arc::clone(lock))
+    }
+}
+
+impl Drop for KeptLock {
+    fn drop(&mut self) {
+        self.0.jobs.fetch_sub(1, Ordering::AcqRel);
+        self.0.signalled.notify_waiters();
+    }
 }
 
 /// Counted from before the write was sent, less an allowance for the clocks' drift.
@@ -73,6 +92,7 @@ impl Lease {
             hold: Mutex::new(hold),
             renewed: Mutex::new(started),
             signals: AtomicU8::new(0),
+            jobs: AtomicU32::new(0),
             signalled: Notify::new(),
         })
     }
@@ -94,9 +114,17 @@ impl Lease {
         iter::successors(Some(self), |lease| lease.outer.as_ref()).find(|lease| !lease.is_lock())
     }
 
-    /// The lease of the innermost lock that this one is, or is inside of.
-    pub(crate) fn of_lock(self: &Arc<Self>) -> Option<&Arc<Self>> {
-        iter::successors(Some(self), |lease| lease.outer.as_ref()).find(|lease| lease.is_lock())
+    /// The leases of the locks that this one is, or is inside of, from the inside out.
+    pub(crate) fn locks(self: &Arc<Self>) -> impl Iterator<Item = &Arc<Self>> {
+        iter::successors(Some(self), |lease| lease.outer.as_ref()).filter(|lease| lease.is_lock())
+    }
+
+    pub(crate) fn holds(&self, id: RecordId) -> bool {
+        self.id == id && !self.has(Signal::Ended)
+    }
+
+    pub(super) fn is_kept(&self) -> bool {
+        self.jobs.load(Ordering::Acquire) > 0
     }
 
     pub(super) fn has(&self, signal: Signal) -> bool {
@@ -114,14 +142,18 @@ impl Lease {
         self.signals.fetch_and(!(signal as u8), Ordering::AcqRel);
     }
 
-    async fn wait_for(&self, signal: Signal) {
+    pub(super) async fn wait_until(&self, is_due: impl Fn(&Self) -> bool) {
         loop {
             let signalled = self.signalled.notified();
-            if self.has(signal) {
+            if is_due(self) {
                 return;
             }
             signalled.await;
         }
+    }
+
+    fn wait_for(&self, signal: Signal) -> impl Future<Output = ()> {
+        self.wait_until(move |lease| lease.has(signal))
     }
 
     /// Waits until this lease, or one around it, has the signal.
@@ -137,6 +169,12 @@ impl Lease {
         for outer in self.with_outer().skip(1) {
             outer.raise(Signal::CommitUnanswered);
         }
+    }
+
+    /// Whether this is a lock whose release could come before a commit that it guards.
+    pub(super) fn guards_unanswered_commit(self: &Arc<Self>) -> bool {
+        let mut leases = iter::once(self).chain(self.of_submit());
+        self.is_lock() && leases.any(|lease| lease.has(Signal::CommitUnanswered))
     }
 
     pub(super) fn lose(&self) {

@@ -43,7 +43,7 @@ pub use self::attempt::Attempt;
 pub(crate) use self::attempt::Downstream;
 pub(crate) use self::claim::{Recoverable, Subject};
 pub(crate) use self::commit::Uncommitted;
-pub(crate) use self::lease::Lease;
+pub(crate) use self::lease::{KeptLock, Lease};
 pub use self::machine::RecordState;
 pub(crate) use self::machine::{
     Answer, Ending, Found, Obstacle, Plan, Reconciled, Recovery, StepRefusal, Verdict,

@@ -66,6 +66,10 @@ impl Run {
         (!is_safe).then(|| (lease.id, lease.engine.terms.reconciler.is_some()))
     }
 
+    pub(crate) fn lease(&self) -> &Arc<Lease> {
+        &self.lease
+    }
+
     pub(crate) fn engine(&self) -> &Arc<Engine> {
         &self.lease.engine
     }
@@ -84,9 +88,12 @@ impl Run {
         self.lease.hold.lock().payload_is_fixed = true;
     }
 
-    /// Stops the renewals, and lets no further step begin. Returns whether one has.
+    /// Stops the renewals, and lets no further step begin. Returns whether one has. A lock is
+    /// renewed until it is released, since a transaction or a job may keep it.
     pub(crate) fn close(&self) -> bool {
-        self.lease.raise(Signal::Ended);
+        if !self.lease.is_lock() {
+            self.lease.raise(Signal::Ended);
+        }
         let terms = &self.lease.engine.terms;
         terms.resumable && self.lease.hold.lock().has_begun_steps(terms)
     }
@@ -101,7 +108,7 @@ impl Run {
     }
 
     /// Writes how the run ended, and goes on in the background if the store fails. A lock inside a
-    /// transaction leaves that to the transaction's end. Returns whether it is known to be stored.
+    /// transaction, or around a job, leaves that to its end. Returns whether it is known to be stored.
     pub(crate) fn settle(self, ending: Ending) -> impl Future<Output = bool> {
         let is_stored = |settled| matches!(settled, Some(Settled::AsAsked | Settled::DoneEarlier));
         self.write_ending(ending).map(is_stored)
@@ -115,9 +122,11 @@ impl Run {
             locks.push((self, ending));
             return None;
         }
-        if self.lease.is_lock()
-            && self.lease.with_outer().any(|lease| lease.has(Signal::CommitUnanswered))
-        {
+        if self.lease.is_kept() {
+            self.release_after_jobs();
+            return None;
+        }
+        if self.lease.guards_unanswered_commit() {
             // A long cooldown keeps the next holder out as well as the lease would.
             ending = Ending::Unknown;
             if self.lease.engine.terms.retention < self.lease.length {
@@ -146,6 +155,14 @@ impl Run {
         }
     }
 
+    /// The jobs' `max_run` bounds the wait. They may take effect, so a cooldown follows.
+    fn release_after_jobs(self) {
+        Arc::clone(&self.engine().shared.tasks).spawn(async move {
+            self.lease.wait_until(|lock| !lock.is_kept()).await;
+            self.settle(Ending::Unknown).await;
+        });
+    }
+
     /// If the read fails, less of the grace counts, which is the safe side.
     async fn serve_grace(&self) {
         self.close();
@@ -157,7 +174,7 @@ impl Run {
 
     /// Stops the renewals, and gives the last write.
     pub(super) fn end(&mut self, ending: &Ending) -> Settlement {
-        self.close();
+        self.lease.raise(Signal::Ended);
         (self.watch, self.is_settled) = (None, true);
         self.lease.settlement(ending)
     }

@@ -5,9 +5,8 @@
 
 use std::sync::Arc;
 
-use super::held::Held;
 use crate::Attempt;
-use crate::engine::Lease;
+use crate::engine::{KeptLock, Lease};
 
 tokio::task_local! {
     static ENCLOSING: Enclosing;
@@ -16,13 +15,19 @@ tokio::task_local! {
 #[derive(Clone, Default)]
 pub(super) struct Enclosing {
     pub(super) attempt: Option<Attempt>,
-    /// Shared, so that a job which outlives its caller keeps the locks that it began under.
-    pub(super) locks: Vec<Arc<Held>>,
+    /// Locks that the attempt may not know of, such as one around a call to another router.
+    pub(super) further_out: Vec<Arc<Lease>>,
 }
 
 impl Enclosing {
     pub(super) fn current() -> Self {
         ENCLOSING.try_with(Self::clone).unwrap_or_default()
+    }
+
+    /// Every lock that the caller holds, some of them more than once.
+    pub(super) fn locks(&self) -> impl Iterator<Item = &Arc<Lease>> {
+        let lease = self.attempt.iter().filter_map(|attempt| attempt.lease.as_ref());
+        lease.flat_map(Lease::locks).chain(&self.further_out)
     }
 
     pub(super) fn around<F: Future>(self, work: F) -> impl Future<Output = F::Output> {
@@ -36,17 +41,17 @@ impl Attempt {
         attempt: Option<Self>,
         work: F,
     ) -> impl Future<Output = F::Output> {
-        let locks = ENCLOSING.try_with(|enclosing| enclosing.locks.clone()).unwrap_or_default();
-        Enclosing { attempt, locks }.around(work)
+        let locks = ENCLOSING.try_with(|enclosing| enclosing.locks().cloned().collect());
+        Enclosing { attempt, further_out: locks.unwrap_or_default() }.around(work)
     }
 
     /// The lease of the innermost lock that the caller holds.
     pub(crate) fn enclosing_lock() -> Option<Arc<Lease>> {
-        Enclosing::current().attempt?.lease?.of_lock().cloned()
+        Enclosing::current().attempt?.lease?.locks().next().cloned()
     }
 
     /// Keeps the locks that the caller holds now until the value is dropped.
-    pub(crate) fn keep_enclosing_locks() -> impl Send + 'static {
-        Enclosing::current().locks
+    pub(crate) fn keep_enclosing_locks() -> Vec<KeptLock> {
+        Enclosing::current().locks().map(KeptLock::new).collect()
     }
 }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
-use crate::RecordId;
 use crate::engine::{Ending, Run};
 
 /// Each lock has the ending that it would be released with now.
@@ -13,10 +12,6 @@ use crate::engine::{Ending, Run};
 pub(super) struct Held(pub(super) Vec<(Run, Ending)>);
 
 impl Held {
-    pub(super) fn has(&self, id: RecordId) -> bool {
-        self.0.iter().any(|(run, _)| run.record_id() == id)
-    }
-
     pub(super) fn will_end(&mut self, ending: impl Fn() -> Ending) {
         self.0.iter_mut().for_each(|lock| lock.1 = ending());
     }

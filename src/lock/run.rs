@@ -100,17 +100,13 @@ impl LockLayer {
         };
 
         held.will_end(|| Ending::Unknown);
-        let held = Arc::new(held);
-        enclosing.locks.push(Arc::clone(&held));
+        enclosing.further_out.extend(held.0.iter().map(|(run, _)| Arc::clone(run.lease())));
         let Some((innermost, _)) = held.0.last() else { return Err(LockError::Busy) };
         let result = innermost.supervise(enclosing.around(async { work(attempt).await })).await;
-        // Otherwise a job that began under the lock is still running, and releases it at its end.
-        if let Some(mut held) = Arc::into_inner(held) {
-            if result.is_ok() {
-                held.will_end(|| Ending::Done(Answer::default()));
-            }
-            held.release().await;
+        if result.is_ok() {
+            held.will_end(|| Ending::Done(Answer::default()));
         }
+        held.release().await;
         result.map_err(|interrupted| match interrupted {
             Interrupted::Stopped => LockError::Stopped,
             Interrupted::Panic(panic) => resume_unwind(panic),
@@ -136,9 +132,7 @@ impl LockLayer {
         for id in ids {
             match outer.as_ref().and_then(|outer| awaiting_commit(outer, id)) {
                 Some(lock) => add(&mut enclosing.attempt, lock),
-                None if enclosing.locks.iter().any(|locks| locks.has(id))
-                    || outer.as_ref().is_some_and(|outer| outer.holds(id)) =>
-                {
+                None if enclosing.locks().any(|lock| lock.holds(id)) => {
                     let cure = "is locked by the caller already: take the lock once, and use \
                                 `run_pair` for two users who may be the same";
                     return Err(LockError::Misconfigured(ConfigError::new("user", cure)));

@@ -19,6 +19,7 @@ scenarios!(
     a_lock_around_the_layer_is_held,
     a_lock_around_a_job_is_held,
     a_lock_around_the_caller_of_a_job_is_held,
+    a_later_lock_is_released_by_its_own_work,
     a_lock_with_a_long_cooldown_starts_it,
     a_lock_around_a_step_is_held,
     a_lock_around_a_step_that_is_cancelled_is_held,
@@ -100,6 +101,19 @@ async fn a_lock_around_the_caller_of_a_job_is_held() {
     let outer = Jobs::builder(MemoryStore::new()).build().unwrap();
     let work = lock.run("user", |_| outer.try_run("orders", "a", caller));
     assert_held(&ledger, &tap, &lock, work).await.unwrap().unwrap_err();
+}
+
+async fn a_later_lock_is_released_by_its_own_work() {
+    let ((ledger, tap, store), lock) = (tapped().await, lock());
+    let jobs = jobs(store).transactional().build().unwrap();
+    let batch = async |_| {
+        let job = async |attempt: Attempt| book_a(attempt.tx()?).await;
+        jobs.try_run("bookings", "a", job).await.unwrap_err();
+        for _ in 0..2 {
+            lock.run("another user", async |_| ()).await.unwrap();
+        }
+    };
+    assert_held(&ledger, &tap, &lock, lock.run("user", batch)).await.unwrap();
 }
 
 async fn a_lock_with_a_long_cooldown_starts_it() {

@@ -6,9 +6,9 @@ use axum::handler::Handler;
 use axum::{Router, routing};
 use futures_util::FutureExt;
 use http::StatusCode;
-use tokio::time::{advance, sleep};
+use tokio::time::{advance, sleep, timeout};
 use tower_once::store::MemoryStore;
-use tower_once::{Attempt, JobError, LockBuilder, LockError, LockLayer, OnceLayer, Scope};
+use tower_once::{Attempt, JobError, Jobs, LockBuilder, LockError, LockLayer, OnceLayer, Scope};
 
 use crate::support::{Runs, SECOND, builder, post};
 
@@ -92,21 +92,61 @@ async fn a_jobs_effect_is_not_its_handlers() {
     assert_eq!(debits.count(), 1);
 }
 
+/// A job that takes 100 s, which is past the `max_run` of [`guarded`].
+async fn slow_debit(jobs: &Jobs, debits: Runs) {
+    let debit = async move |_| {
+        sleep(100 * SECOND).await;
+        io::Result::Ok(debits.add())
+    };
+    drop(jobs.try_run("debits", "m1", debit).await);
+}
+
+/// Checks that user 42 is kept out for as long as a [`slow_debit`] that began just now.
+async fn assert_kept(lock: &LockLayer, jobs: &Jobs, debits: &Runs, left: impl Future) {
+    tokio::join!(left, sleep(99 * SECOND));
+    assert!(matches!(lock.run(42, async |_| ()).await, Err(LockError::Busy)));
+    jobs.drain().await;
+    lock.drain().await;
+    assert_eq!(lock.run(42, async |_| debits.count()).await.unwrap(), 1);
+}
+
 #[tokio::test(start_paused = true)]
-async fn a_job_outlives_its_handler_and_can_then_take_the_routes_lock() {
+async fn a_job_keeps_the_lock_of_a_handler_that_is_stopped_or_answers() {
+    for (patience, reply) in [(200 * SECOND, "in-doubt"), (SECOND, "200")] {
+        let (lock, jobs) = (lock().build().unwrap(), builder(MemoryStore::new()).build().unwrap());
+        let debits = Runs::default();
+        let (consumer, counted) = (jobs.clone(), debits.clone());
+        let app = guarded(&lock, async move || {
+            timeout(patience, slow_debit(&consumer, counted)).await.unwrap_err();
+        });
+        let left = async { assert_eq!(post(&app, REQUEST).await, reply) };
+        assert_kept(&lock, &jobs, &debits, left).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_job_keeps_a_lock_around_the_router_that_its_handler_is_in() {
     let (lock, jobs) = (lock().build().unwrap(), builder(MemoryStore::new()).build().unwrap());
     let debits = Runs::default();
-    let (inner, consumer, counted) = (lock.clone(), jobs.clone(), debits.clone());
+    let (consumer, counted) = (jobs.clone(), debits.clone());
+    let once = OnceLayer::builder(MemoryStore::new(), Scope::shared()).build().unwrap();
+    let handler = async move || drop(timeout(SECOND, slow_debit(&consumer, counted)).await);
+    let inner = Router::new().route("/", routing::post(handler)).layer(once);
+    let app = guarded(&lock, async move || post(&inner, REQUEST).await);
+    assert_kept(&lock, &jobs, &debits, post(&app, REQUEST)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_job_that_outlives_a_failed_handler_starts_the_cooldown() {
+    let lock = lock().cooldown(60 * SECOND).build().unwrap();
+    let jobs = builder(MemoryStore::new()).build().unwrap();
     let app = guarded(&lock, async move || {
-        let debit = async move |_| {
-            sleep(100 * SECOND).await;
-            inner.run(42, async |_| counted.add()).await
-        };
-        drop(consumer.try_run("debits", "m1", debit).await);
+        timeout(SECOND, slow_debit(&jobs, Runs::default())).await.unwrap_err();
+        StatusCode::SERVICE_UNAVAILABLE
     });
-    assert_eq!(post(&app, REQUEST).await, "in-doubt");
-    jobs.drain().await;
-    assert_eq!(debits.count(), 1);
+    assert_eq!(post(&app, REQUEST).await, "503");
+    sleep(150 * SECOND).await;
+    assert!(matches!(lock.run(42, async |_| ()).await, Err(LockError::CoolingDown { .. })));
 }
 
 #[tokio::test(start_paused = true)]
