@@ -48,8 +48,8 @@ pub(crate) struct Lease {
     /// When the last write that landed was sent.
     renewed: Mutex<Instant>,
     signals: AtomicU8,
-    /// For a lock, the jobs that began under it and have not ended.
-    jobs: AtomicU32,
+    /// For a lock, the jobs and handlers that began under it and have not ended.
+    keepers: AtomicU32,
     signalled: Notify,
 }
 
@@ -58,14 +58,14 @@ pub(crate) struct KeptLock(Arc<Lease>);
 
 impl KeptLock {
     pub(crate) fn new(lock: &Arc<Lease>) -> Self {
-        lock.jobs.fetch_add(1, Ordering::AcqRel);
+        lock.keepers.fetch_add(1, Ordering::AcqRel);
         Self(Arc::clone(lock))
     }
 }
 
 impl Drop for KeptLock {
     fn drop(&mut self) {
-        self.0.jobs.fetch_sub(1, Ordering::AcqRel);
+        self.0.keepers.fetch_sub(1, Ordering::AcqRel);
         self.0.signalled.notify_waiters();
     }
 }
@@ -92,7 +92,7 @@ impl Lease {
             hold: Mutex::new(hold),
             renewed: Mutex::new(started),
             signals: AtomicU8::new(0),
-            jobs: AtomicU32::new(0),
+            keepers: AtomicU32::new(0),
             signalled: Notify::new(),
         })
     }
@@ -123,8 +123,8 @@ impl Lease {
         self.id == id && !self.has(Signal::Ended)
     }
 
-    pub(super) fn is_kept(&self) -> bool {
-        self.jobs.load(Ordering::Acquire) > 0
+    pub(crate) fn is_kept(&self) -> bool {
+        self.keepers.load(Ordering::Acquire) > 0
     }
 
     pub(super) fn has(&self, signal: Signal) -> bool {

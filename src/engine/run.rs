@@ -89,7 +89,7 @@ impl Run {
     }
 
     /// Stops the renewals, and lets no further step begin. Returns whether one has. A lock is
-    /// renewed until it is released, since a transaction or a job may keep it.
+    /// renewed until it is released, since a transaction or work inside may keep it.
     pub(crate) fn close(&self) -> bool {
         if !self.lease.is_lock() {
             self.lease.raise(Signal::Ended);
@@ -108,7 +108,7 @@ impl Run {
     }
 
     /// Writes how the run ended, and goes on in the background if the store fails. A lock inside a
-    /// transaction, or around a job, leaves that to its end. Returns whether it is known to be stored.
+    /// transaction, or one that is kept, is released later. Returns whether it is known to be stored.
     pub(crate) fn settle(self, ending: Ending) -> impl Future<Output = bool> {
         let is_stored = |settled| matches!(settled, Some(Settled::AsAsked | Settled::DoneEarlier));
         self.write_ending(ending).map(is_stored)
@@ -123,7 +123,7 @@ impl Run {
             return None;
         }
         if self.lease.is_kept() {
-            self.release_after_jobs();
+            self.release_after_keepers();
             return None;
         }
         if self.lease.guards_unanswered_commit() {
@@ -155,8 +155,8 @@ impl Run {
         }
     }
 
-    /// The jobs' `max_run` bounds the wait. They may take effect, so a cooldown follows.
-    fn release_after_jobs(self) {
+    /// Their `max_run` bounds the wait. They may take effect, so a cooldown follows.
+    fn release_after_keepers(self) {
         Arc::clone(&self.engine().shared.tasks).spawn(async move {
             self.lease.wait_until(|lock| !lock.is_kept()).await;
             self.settle(Ending::Unknown).await;

@@ -50,8 +50,9 @@ impl Attempt {
         Enclosing::current().attempt?.lease?.locks().next().cloned()
     }
 
-    /// Keeps the locks that the caller holds now until the value is dropped.
+    /// For work that can outlive its caller: keeps the caller's locks until the value is dropped.
     pub(crate) fn keep_enclosing_locks() -> Vec<KeptLock> {
-        Enclosing::current().locks().map(KeptLock::new).collect()
+        let keep = |enclosing: &Enclosing| enclosing.locks().map(KeptLock::new).collect();
+        ENCLOSING.try_with(keep).unwrap_or_default()
     }
 }

@@ -163,11 +163,12 @@ impl LockLayer {
 }
 
 /// A lock that this attempt took earlier, and keeps until its transaction ends. Claiming it again
-/// would wait for that end, which never comes.
+/// would wait for that end, which never comes. One that a job still keeps is not free to use.
 fn awaiting_commit(attempt: &Attempt, id: RecordId) -> Option<(Run, Ending)> {
     let mut locks = attempt.transaction.as_ref()?.1.lock();
     let locks = locks.as_mut()?;
-    let position = locks.iter().position(|(lock, _)| lock.record_id() == id)?;
+    let position =
+        locks.iter().position(|(lock, _)| lock.record_id() == id && !lock.lease().is_kept())?;
     Some(locks.remove(position))
 }
 

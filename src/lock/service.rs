@@ -50,6 +50,7 @@ where
         let layer = Arc::clone(&self.layer.0);
         let mut handler = Handler::take(&mut self.inner);
         ResponseFuture::guarded("lock", &options.shared, |caller| async move {
+            let _locks = Attempt::keep_enclosing_locks();
             let (settings, trace) = (&layer.options.settings, &caller.trace);
             let locked = lock(&layer, &caller, &mut head, &mut || handler.before_waiting()).await;
             match locked {

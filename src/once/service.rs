@@ -52,6 +52,7 @@ where
         let layer = Arc::clone(&self.layer.0);
         let mut handler = Handler::take(&mut self.inner);
         ResponseFuture::guarded("once", &self.layer.0.shared, |caller| async move {
+            let _locks = Attempt::keep_enclosing_locks();
             let (options, trace) = (&layer.options, &caller.trace);
             let decision = decide(&layer, &caller, &mut handler, &mut head, body).await;
             match decision {

@@ -1,5 +1,6 @@
 //! No lock is released while a commit that it guards can still land.
 
+use std::future::pending;
 use std::time::Duration;
 
 use axum::Router;
@@ -20,6 +21,7 @@ scenarios!(
     a_lock_around_a_job_is_held,
     a_lock_around_the_caller_of_a_job_is_held,
     a_later_lock_is_released_by_its_own_work,
+    a_lock_that_a_job_keeps_is_not_given_to_its_transaction_again,
     a_lock_with_a_long_cooldown_starts_it,
     a_lock_around_a_step_is_held,
     a_lock_around_a_step_that_is_cancelled_is_held,
@@ -114,6 +116,21 @@ async fn a_later_lock_is_released_by_its_own_work() {
         }
     };
     assert_held(&ledger, &tap, &lock, lock.run("user", batch)).await.unwrap();
+}
+
+async fn a_lock_that_a_job_keeps_is_not_given_to_its_transaction_again() {
+    let (ledger, lock) = (Ledger::new(1).await, lock());
+    let jobs = Jobs::builder(MemoryStore::new()).build().unwrap();
+    let app = ledger.app(move |run| {
+        let (lock, jobs) = (lock.clone(), jobs.clone());
+        async move {
+            let job = jobs.try_run("mail", "a", |_| pending::<Result<(), BoxError>>());
+            assert!(lock.run(42, async |_| job.now_or_never()).await.unwrap().is_none());
+            assert!(matches!(lock.run(42, async |_| ()).await, Err(LockError::Busy)));
+            run.book().await
+        }
+    });
+    submit(&app, "a").await.assert_booked("a");
 }
 
 async fn a_lock_with_a_long_cooldown_starts_it() {

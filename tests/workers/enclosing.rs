@@ -7,6 +7,7 @@ use axum::{Router, routing};
 use futures_util::FutureExt;
 use http::StatusCode;
 use tokio::time::{advance, sleep, timeout};
+use tower_http::timeout::TimeoutLayer;
 use tower_once::store::MemoryStore;
 use tower_once::{Attempt, JobError, Jobs, LockBuilder, LockError, LockLayer, OnceLayer, Scope};
 
@@ -101,11 +102,10 @@ async fn slow_debit(jobs: &Jobs, debits: Runs) {
     drop(jobs.try_run("debits", "m1", debit).await);
 }
 
-/// Checks that user 42 is kept out for as long as a [`slow_debit`] that began just now.
-async fn assert_kept(lock: &LockLayer, jobs: &Jobs, debits: &Runs, left: impl Future) {
+/// Checks that user 42 is kept out for the 100 s of a debit whose caller has `left`.
+async fn assert_kept(lock: &LockLayer, debits: &Runs, left: impl Future) {
     tokio::join!(left, sleep(99 * SECOND));
     assert!(matches!(lock.run(42, async |_| ()).await, Err(LockError::Busy)));
-    jobs.drain().await;
     lock.drain().await;
     assert_eq!(lock.run(42, async |_| debits.count()).await.unwrap(), 1);
 }
@@ -115,12 +115,12 @@ async fn a_job_keeps_the_lock_of_a_handler_that_is_stopped_or_answers() {
     for (patience, reply) in [(200 * SECOND, "in-doubt"), (SECOND, "200")] {
         let (lock, jobs) = (lock().build().unwrap(), builder(MemoryStore::new()).build().unwrap());
         let debits = Runs::default();
-        let (consumer, counted) = (jobs.clone(), debits.clone());
+        let counted = debits.clone();
         let app = guarded(&lock, async move || {
-            timeout(patience, slow_debit(&consumer, counted)).await.unwrap_err();
+            timeout(patience, slow_debit(&jobs, counted)).await.unwrap_err();
         });
         let left = async { assert_eq!(post(&app, REQUEST).await, reply) };
-        assert_kept(&lock, &jobs, &debits, left).await;
+        assert_kept(&lock, &debits, left).await;
     }
 }
 
@@ -128,12 +128,29 @@ async fn a_job_keeps_the_lock_of_a_handler_that_is_stopped_or_answers() {
 async fn a_job_keeps_a_lock_around_the_router_that_its_handler_is_in() {
     let (lock, jobs) = (lock().build().unwrap(), builder(MemoryStore::new()).build().unwrap());
     let debits = Runs::default();
-    let (consumer, counted) = (jobs.clone(), debits.clone());
+    let counted = debits.clone();
     let once = OnceLayer::builder(MemoryStore::new(), Scope::shared()).build().unwrap();
-    let handler = async move || drop(timeout(SECOND, slow_debit(&consumer, counted)).await);
+    let handler = async move || drop(timeout(SECOND, slow_debit(&jobs, counted)).await);
     let inner = Router::new().route("/", routing::post(handler)).layer(once);
     let app = guarded(&lock, async move || post(&inner, REQUEST).await);
-    assert_kept(&lock, &jobs, &debits, post(&app, REQUEST)).await;
+    assert_kept(&lock, &debits, post(&app, REQUEST)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_keeps_the_lock_outside_a_timeout_that_it_outlives() {
+    let once = OnceLayer::builder(MemoryStore::new(), Scope::shared()).build().unwrap();
+    let other = lock().name("other").build().unwrap();
+    for is_under_once in [true, false] {
+        let (lock, debits) = (lock().build().unwrap(), Runs::default());
+        let counted = debits.clone();
+        let debit = async move || sleep(100 * SECOND).map(|()| counted.add().to_string()).await;
+        let app = Router::new().route("/", routing::post(debit));
+        let app = if is_under_once { app.layer(once.clone()) } else { app.layer(other.clone()) };
+        let patience = TimeoutLayer::with_status_code(StatusCode::GATEWAY_TIMEOUT, SECOND);
+        let app = app.layer(patience).layer(lock.clone());
+        let left = async { assert_eq!(post(&app, REQUEST).await, "504") };
+        assert_kept(&lock, &debits, left).await;
+    }
 }
 
 #[tokio::test(start_paused = true)]
