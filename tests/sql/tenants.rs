@@ -53,7 +53,12 @@ async fn a_handler_can_become_its_tenant_up_to_the_commit() {
 
 async fn a_record_that_cannot_be_completed_commits_nothing() {
     let ledger = Ledger::new(1).await;
-    for (booked, sql) in (0..).zip(["RESET ALL", "DELETE FROM tower_once"]) {
+    let cases = [
+        ("RESET ALL", "transaction"),
+        ("DELETE FROM tower_once", "transaction"),
+        ("SET TRANSACTION READ ONLY", "in the handler"),
+    ];
+    for (booked, (sql, cause)) in (0..).zip(cases) {
         let app = ledger.app(move |run| async move {
             let response = run.book().await;
             if run.number == 0 {
@@ -61,7 +66,9 @@ async fn a_record_that_cannot_be_completed_commits_nothing() {
             }
             response
         });
-        submit(&app, sql).await.assert_refused("store-unavailable");
+        let reply = submit(&app, sql).await;
+        reply.assert_refused("store-unavailable");
+        assert!(reply.cause.contains(cause), "{reply:?}");
         assert_eq!(ledger.bookings().await, booked);
         retry(&app, sql).await.assert_booked(sql);
         assert_eq!(ledger.bookings().await, booked + 1);

@@ -133,6 +133,11 @@ impl<D: Transacting> Open<D> {
 
     /// Whatever became of the statement that failed, no commit followed it.
     fn not_completed(&self, error: sqlx::Error) -> StoreError {
+        if D::fault_of(&error) == Fault::ReadOnly {
+            let message = "the transaction became read-only, so nothing was committed: look for \
+                           `SET TRANSACTION READ ONLY` in the handler, or a demotion of the server";
+            return StoreError::with_source(StoreErrorKind::Refused, message, error);
+        }
         match D::failed(&self.held.table, error) {
             error if error.kind() != StoreErrorKind::Uncertain => error,
             error => {
