@@ -11,7 +11,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use pin_project_lite::pin_project;
 
-use super::lease::{Lease, Signal};
+use super::lease::{KeptLock, Lease, Signal};
 use super::machine::{Ending, Settled, Settlement};
 use super::shared::Engine;
 use super::transaction::RunTransaction;
@@ -68,6 +68,12 @@ impl Run {
 
     pub(crate) fn lease(&self) -> &Arc<Lease> {
         &self.lease
+    }
+
+    /// Keeps the locks around this run until the value is dropped.
+    pub(crate) fn keep_outer_locks(&self) -> Vec<KeptLock> {
+        let outer = self.lease.locks().filter(|lock| !Arc::ptr_eq(lock, &self.lease));
+        outer.map(KeptLock::new).collect()
     }
 
     pub(crate) fn engine(&self) -> &Arc<Engine> {
@@ -184,7 +190,10 @@ impl Drop for Run {
     fn drop(&mut self) {
         if !self.is_settled {
             let settlement = self.end(&Ending::Unknown);
-            self.lease.settle_in_background(settlement);
+            // A lock that is still in use is left to lapse.
+            if !self.lease.is_kept() {
+                self.lease.settle_in_background(settlement);
+            }
         }
         self.lease.engine.shared.tasks.finish();
     }

@@ -27,6 +27,7 @@ pub(super) async fn stream<B: SendBody>(
     let head_is_all = capture.head_is_all();
     let (client, body) = capture.pipe();
     let (settled, has_settled) = oneshot::channel::<()>();
+    let locks = run.keep_outer_locks();
     Arc::clone(&run.engine().shared.tasks).spawn(async move {
         let end = match end {
             Some(end) => end,
@@ -35,6 +36,8 @@ pub(super) async fn stream<B: SendBody>(
         let (conclusion, last) = capture.conclude(&end);
         let ending = conclusion.into_ending(&run);
         run.settle(ending).await;
+        // Before the body ends, so that a lock which waits for that is released at once.
+        drop(locks);
         client.finish(last, end);
         drop(settled);
     });

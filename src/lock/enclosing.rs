@@ -24,7 +24,7 @@ impl Enclosing {
         ENCLOSING.try_with(Self::clone).unwrap_or_default()
     }
 
-    /// Every lock that the caller holds, some of them more than once.
+    /// Every lock that the caller holds, from the inside out. Some come more than once.
     pub(super) fn locks(&self) -> impl Iterator<Item = &Arc<Lease>> {
         let lease = self.attempt.iter().filter_map(|attempt| attempt.lease.as_ref());
         lease.flat_map(Lease::locks).chain(&self.further_out)
@@ -47,7 +47,7 @@ impl Attempt {
 
     /// The lease of the innermost lock that the caller holds.
     pub(crate) fn enclosing_lock() -> Option<Arc<Lease>> {
-        Enclosing::current().attempt?.lease?.locks().next().cloned()
+        ENCLOSING.try_with(|enclosing| enclosing.locks().next().cloned()).ok()?
     }
 
     /// For work that can outlive its caller: keeps the caller's locks until the value is dropped.

@@ -87,7 +87,7 @@ impl Options {
         }
         let mut submit = self.submit(head, &bytes, &user, key)?;
         if let Some(submit) = &mut submit {
-            submit.subject.outer = outer.and_then(|outer| outer.lease.clone());
+            submit.subject.outer = Attempt::enclosing_lock().or_else(|| outer?.lease.clone());
         }
         Ok((submit, body))
     }

@@ -18,10 +18,12 @@ use crate::tap::Tap;
 scenarios!(
     a_lock_inside_the_layer_is_held,
     a_lock_around_the_layer_is_held,
+    a_lock_around_a_call_to_the_router_is_held,
     a_lock_around_a_job_is_held,
     a_lock_around_the_caller_of_a_job_is_held,
     a_later_lock_is_released_by_its_own_work,
     a_lock_that_a_job_keeps_is_not_given_to_its_transaction_again,
+    a_lock_that_a_job_keeps_is_not_released_by_a_panic_in_the_layer,
     a_lock_with_a_long_cooldown_starts_it,
     a_lock_around_a_step_is_held,
     a_lock_around_a_step_that_is_cancelled_is_held,
@@ -87,6 +89,13 @@ async fn a_lock_around_the_layer_is_held() {
     assert_held(&ledger, &tap, &lock, submit(&app, "a")).await.assert_refused("store-unavailable");
 }
 
+async fn a_lock_around_a_call_to_the_router_is_held() {
+    let ((ledger, tap, store), lock) = (tapped().await, lock());
+    let app = routes(just_book).layer(once(&store).store_timeout(PATIENCE).build().unwrap());
+    let work = lock.run("user", |_| submit(&app, "a"));
+    assert_held(&ledger, &tap, &lock, work).await.unwrap().assert_refused("store-unavailable");
+}
+
 async fn a_lock_around_a_job_is_held() {
     let ((ledger, tap, store), lock) = (tapped().await, lock());
     let jobs = jobs(store).transactional().build().unwrap();
@@ -118,19 +127,33 @@ async fn a_later_lock_is_released_by_its_own_work() {
     assert_held(&ledger, &tap, &lock, lock.run("user", batch)).await.unwrap();
 }
 
-async fn a_lock_that_a_job_keeps_is_not_given_to_its_transaction_again() {
-    let (ledger, lock) = (Ledger::new(1).await, lock());
-    let jobs = Jobs::builder(MemoryStore::new()).build().unwrap();
-    let app = ledger.app(move |run| {
+/// Books, after leaving a job that never ends under the lock of the user of [`submit`].
+fn leaves_a_job(lock: &LockLayer) -> Router {
+    let (lock, jobs) = (lock.clone(), Jobs::builder(MemoryStore::new()).build().unwrap());
+    routes(move |run| {
         let (lock, jobs) = (lock.clone(), jobs.clone());
         async move {
             let job = jobs.try_run("mail", "a", |_| pending::<Result<(), BoxError>>());
-            assert!(lock.run(42, async |_| job.now_or_never()).await.unwrap().is_none());
-            assert!(matches!(lock.run(42, async |_| ()).await, Err(LockError::Busy)));
+            assert!(lock.run("user", async |_| job.now_or_never()).await.unwrap().is_none());
+            assert!(matches!(lock.run("user", async |_| ()).await, Err(LockError::Busy)));
             run.book().await
         }
-    });
+    })
+}
+
+async fn a_lock_that_a_job_keeps_is_not_given_to_its_transaction_again() {
+    let (ledger, lock) = (Ledger::new(1).await, lock());
+    let app = leaves_a_job(&lock).layer(once(&ledger.store).build().unwrap());
     submit(&app, "a").await.assert_booked("a");
+}
+
+async fn a_lock_that_a_job_keeps_is_not_released_by_a_panic_in_the_layer() {
+    let (ledger, lock) = (Ledger::new(1).await, lock());
+    let layer = once(&ledger.store).classify(|_| panic!("on purpose")).build().unwrap();
+    let app = leaves_a_job(&lock).layer(layer.clone());
+    assert!(tokio::spawn(submit(&app, "a")).await.unwrap_err().is_panic());
+    layer.drain().await;
+    assert_eq!(refusal(&lock).await.as_deref(), Some("busy"));
 }
 
 async fn a_lock_with_a_long_cooldown_starts_it() {

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use axum::body::Body;
 use axum::handler::Handler;
 use axum::{Router, routing};
 use futures_util::FutureExt;
@@ -151,6 +152,35 @@ async fn a_handler_keeps_the_lock_outside_a_timeout_that_it_outlives() {
         let left = async { assert_eq!(post(&app, REQUEST).await, "504") };
         assert_kept(&lock, &debits, left).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_streamed_body_keeps_the_lock_outside_a_timeout_that_it_outlives() {
+    let once = OnceLayer::builder(MemoryStore::new(), Scope::shared()).build().unwrap();
+    let (lock, debits) = (lock().build().unwrap(), Runs::default());
+    let counted = debits.clone();
+    let handler = async move || {
+        sleep(50 * SECOND).await;
+        let debit = sleep(50 * SECOND).map(move |()| io::Result::Ok(counted.add().to_string()));
+        Body::from_stream(debit.into_stream())
+    };
+    let patience = TimeoutLayer::with_status_code(StatusCode::GATEWAY_TIMEOUT, SECOND);
+    let app = Router::new().route("/", routing::post(handler));
+    let app = app.layer(once).layer(patience).layer(lock.clone());
+    assert_kept(&lock, &debits, post(&app, REQUEST)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_job_in_a_router_does_not_outlive_the_max_run_of_the_lock_around_that() {
+    let lock = lock().max_run(10 * SECOND).build().unwrap();
+    let (jobs, debits) = (builder(MemoryStore::new()).build().unwrap(), Runs::default());
+    let counted = debits.clone();
+    let once = OnceLayer::builder(MemoryStore::new(), Scope::shared()).build().unwrap();
+    let handler = async move || slow_debit(&jobs, counted).await;
+    let app = Router::new().route("/", routing::post(handler)).layer(once);
+    drop(lock.run(42, |_| post(&app, REQUEST)).await);
+    sleep(200 * SECOND).await;
+    assert_eq!(debits.count(), 0);
 }
 
 #[tokio::test(start_paused = true)]
