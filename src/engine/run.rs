@@ -161,7 +161,7 @@ impl Run {
         }
     }
 
-    /// Their `max_run` bounds the wait. They may take effect, so a cooldown follows.
+    /// The keepers' `max_run` bounds the wait. They may take effect, so a cooldown follows.
     fn release_after_keepers(self) {
         Arc::clone(&self.engine().shared.tasks).spawn(async move {
             self.lease.wait_until(|lock| !lock.is_kept()).await;
