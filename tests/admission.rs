@@ -2,15 +2,17 @@
 //! that wait for a store are bounded.
 #![cfg(all(feature = "axum", feature = "postgres"))]
 
+#[path = "doubles/faulty.rs"]
+mod faulty;
+
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
 use axum::extract::{Path, State};
 use axum::routing::post;
-use bytes::Bytes;
 use http::Request;
 use sqlx::postgres::PgPoolOptions;
 use sqlx::{AssertSqlSafe, PgPool, Postgres};
@@ -19,8 +21,10 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
-use tower_once::store::{Entry, MemoryStore, PostgresStore, Store, StoreFuture, Write, Written};
-use tower_once::{OnceBuilder, OnceLayer, RecordId, Scope, Tx, TxError};
+use tower_once::store::{MemoryStore, PostgresStore};
+use tower_once::{OnceBuilder, OnceLayer, Scope, Tx, TxError};
+
+use crate::faulty::{Fault, Faulty};
 
 const CONNECTIONS: u32 = 3;
 /// Two transactions, and twice as many runs that wait for one.
@@ -214,29 +218,10 @@ async fn a_claim_that_was_never_sent_is_not_withdrawn() {
     assert_eq!((instance.runs(), instance.rows("tower_once").await), (0, 0));
 }
 
-/// Takes claims, but answers no other write while it is stalled.
-struct Stalling(MemoryStore, AtomicBool);
-
-impl Store for Stalling {
-    fn insert(&self, write: Write) -> StoreFuture<'_, Written> {
-        self.0.insert(write)
-    }
-
-    fn read(&self, id: RecordId) -> StoreFuture<'_, Option<Entry>> {
-        self.0.read(id)
-    }
-
-    fn swap(&self, expected: Bytes, write: Write) -> StoreFuture<'_, Written> {
-        if self.1.load(SeqCst) {
-            return Box::pin(std::future::pending());
-        }
-        self.0.swap(expected, write)
-    }
-}
-
 #[tokio::test(start_paused = true)]
 async fn past_256_mib_a_response_that_waits_for_the_store_leaves_its_status() {
-    let store = Arc::new(Stalling(MemoryStore::with_max_bytes(1 << 30), true.into()));
+    let store = Faulty::over(Arc::new(MemoryStore::with_max_bytes(1 << 30)));
+    store.set(Fault::SwapsFrozen);
     let layer = OnceLayer::builder(store.clone(), Scope::shared()).max_response_body(100 << 20);
     let layer = layer.build().unwrap();
     let respond = async |Path(length): Path<usize>| vec![0_u8; length];
@@ -251,7 +236,7 @@ async fn past_256_mib_a_response_that_waits_for_the_store_leaves_its_status() {
         statuses
     };
     assert_eq!(statuses().await, [200; 4]);
-    store.1.store(false, SeqCst);
+    store.set(Fault::None);
     layer.drain().await;
     assert_eq!(statuses().await, [200, 200, 409, 200]);
 }

@@ -1,5 +1,10 @@
 //! The embedded store, and what the conformance suite makes of flawed copies of it.
 
+#[path = "doubles/faulty.rs"]
+mod faulty;
+#[path = "doubles/hooked.rs"]
+mod hooked;
+
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -11,9 +16,12 @@ use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_once::store::{
-    Entry, MemoryStore, Page, Scan, Store, StoreErrorKind, StoreFuture, Write, Written, conformance,
+    MemoryStore, Page, Scan, Store, StoreErrorKind, StoreFuture, Write, Written, conformance,
 };
 use tower_once::{OnceLayer, RecordId, Scope};
+
+use crate::faulty::Faulty;
+use crate::hooked::{Call, Hooked, Hooks};
 
 const HOUR: Duration = Duration::from_secs(3600);
 const KIB: usize = 1024;
@@ -260,37 +268,13 @@ async fn passes_the_scan_checks_among_other_records() {
 }
 
 /// Spoils each page of its scan.
-struct Flawed(MemoryStore, fn(&mut Page));
+struct Flaw(fn(&mut Page));
 
-struct WithoutScan(MemoryStore);
-
-macro_rules! pass_on {
-    () => {
-        fn insert(&self, write: Write) -> StoreFuture<'_, Written> {
-            self.0.insert(write)
-        }
-
-        fn read(&self, id: RecordId) -> StoreFuture<'_, Option<Entry>> {
-            self.0.read(id)
-        }
-
-        fn swap(&self, expected: Bytes, write: Write) -> StoreFuture<'_, Written> {
-            self.0.swap(expected, write)
-        }
-    };
-}
-
-impl Store for WithoutScan {
-    pass_on!();
-}
-
-impl Store for Flawed {
-    pass_on!();
-
-    fn scan(&self, scan: Scan) -> StoreFuture<'_, Page> {
+impl Hooks for Flaw {
+    fn scan(&self, call: Call<Page>) -> StoreFuture<'_, Page> {
         Box::pin(async {
-            let mut page = self.0.scan(scan).await?;
-            self.1(&mut page);
+            let mut page = call.await?;
+            self.0(&mut page);
             Ok(page)
         })
     }
@@ -298,8 +282,8 @@ impl Store for Flawed {
 
 #[tokio::test(start_paused = true)]
 async fn a_store_with_no_scan_passes_unless_that_is_required() {
-    conformance::run(WithoutScan(MemoryStore::new())).await;
-    let required = tokio::spawn(conformance::scan(WithoutScan(MemoryStore::new())));
+    conformance::run(Faulty::memory()).await;
+    let required = tokio::spawn(conformance::scan(Faulty::memory()));
     assert!(required.await.unwrap_err().is_panic());
 }
 
@@ -313,7 +297,8 @@ async fn the_suite_fails_a_flawed_scan() {
         |page| page.records.iter_mut().for_each(|(_, entry)| entry.ttl /= 1000),
     ];
     for (number, flaw) in flaws.into_iter().enumerate() {
-        let suite = tokio::spawn(conformance::run(Flawed(MemoryStore::new(), flaw)));
+        let store = Hooked::new(Arc::new(MemoryStore::new()), Arc::new(Flaw(flaw)));
+        let suite = tokio::spawn(conformance::run(store));
         assert!(suite.await.is_err(), "flaw {number} passed");
     }
 }

@@ -4,12 +4,12 @@ use std::future::pending;
 use std::panic::resume_unwind;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tower_once::RecordId;
-use tower_once::store::{Entry, Page, Scan, Store, StoreFuture, Write, Written};
-use tower_once::testing::Transactions;
+use tower_once::store::{StoreFuture, Written};
+
+use crate::hooked::{Call, Hooks};
 
 #[derive(Default)]
 pub struct Fuse {
@@ -68,44 +68,16 @@ impl Fuse {
     }
 }
 
-pub struct Fused(pub Arc<dyn Store>, pub Arc<Fuse>);
-
-impl Fused {
-    fn write<'a>(
-        &'a self,
-        id: RecordId,
-        send: impl FnOnce() -> StoreFuture<'a, Written> + Send + 'a,
-    ) -> StoreFuture<'a, Written> {
+impl Hooks for Fuse {
+    fn write(&self, id: RecordId, call: Call<Written>) -> StoreFuture<'_, Written> {
         Box::pin(async move {
-            self.1.state.lock().record = Some(id);
-            if !self.1.holds("before a write") {
+            self.state.lock().record = Some(id);
+            if !self.holds("before a write") {
                 return pending().await;
             }
-            let written = send().await;
-            self.1.state.lock().writes += 1;
-            if self.1.holds("after a write") { written } else { pending().await }
+            let written = call.await;
+            self.state.lock().writes += 1;
+            if self.holds("after a write") { written } else { pending().await }
         })
-    }
-}
-
-impl Store for Fused {
-    fn insert(&self, write: Write) -> StoreFuture<'_, Written> {
-        self.write(write.id, || self.0.insert(write))
-    }
-
-    fn read(&self, id: RecordId) -> StoreFuture<'_, Option<Entry>> {
-        self.0.read(id)
-    }
-
-    fn swap(&self, expected: Bytes, write: Write) -> StoreFuture<'_, Written> {
-        self.write(write.id, || self.0.swap(expected, write))
-    }
-
-    fn scan(&self, scan: Scan) -> StoreFuture<'_, Page> {
-        self.0.scan(scan)
-    }
-
-    fn transactions(&self) -> Option<Transactions> {
-        self.0.transactions()
     }
 }

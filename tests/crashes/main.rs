@@ -12,6 +12,8 @@
 
 mod everywhere;
 mod fuse;
+#[path = "../doubles/hooked.rs"]
+mod hooked;
 mod mariadb;
 mod postgres;
 mod ride;

@@ -13,7 +13,8 @@ use tower::ServiceExt;
 use tower_once::store::{Store, Write, Written};
 use tower_once::{BoxError, OnceBuilder, OnceLayer, RecordId, Scope, StepError, Steps};
 
-use crate::fuse::{Fuse, Fused};
+use crate::fuse::Fuse;
+use crate::hooked::Hooked;
 
 pub const NAMES: [&str; 4] = ["a", "b", "c", "d"];
 pub const PATIENCE: Duration = Duration::from_mins(2);
@@ -123,18 +124,18 @@ impl Submit {
         effects.into_iter().unzip()
     }
 
-    pub fn builder(&self, fuse: &Arc<Fuse>) -> OnceBuilder<Fused> {
+    pub fn builder(&self, fuse: &Arc<Fuse>) -> OnceBuilder<Hooked> {
         self.builder_on(Arc::clone(&self.store), fuse)
     }
 
-    pub fn builder_on(&self, store: Arc<dyn Store>, fuse: &Arc<Fuse>) -> OnceBuilder<Fused> {
-        let builder = OnceLayer::builder(Fused(store, Arc::clone(fuse)), Scope::shared());
+    pub fn builder_on(&self, store: Arc<dyn Store>, fuse: &Arc<Fuse>) -> OnceBuilder<Hooked> {
+        let builder = OnceLayer::builder(Hooked::new(store, Arc::clone(fuse)), Scope::shared());
         builder.resumable().lease(LEASE).grace(GRACE).store_timeout(PATIENCE)
     }
 
     pub fn send_to(
         self: &Arc<Self>,
-        builder: OnceBuilder<Fused>,
+        builder: OnceBuilder<Hooked>,
         fuse: &Arc<Fuse>,
     ) -> BoxFuture<'static, Reply> {
         let (submit, fuse) = (Arc::clone(self), Arc::clone(fuse));

@@ -3,7 +3,10 @@
 
 mod backends;
 mod everywhere;
+#[path = "../doubles/faulty.rs"]
 mod faulty;
+#[path = "../doubles/hooked.rs"]
+mod hooked;
 mod kit;
 mod paused;
 #[cfg(all(feature = "mysql", feature = "postgres", feature = "sqlite"))]

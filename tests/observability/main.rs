@@ -3,11 +3,11 @@
 //! Each test has a runtime on its own thread, so what a thread records belongs to one test.
 
 mod alerts;
+#[path = "../doubles/faulty.rs"]
+mod faulty;
 mod logs;
 #[cfg(feature = "metrics")]
 mod metrics;
-#[path = "../stacks/support/store.rs"]
-mod store;
 
 use std::cell::RefCell;
 use std::io;
@@ -21,7 +21,7 @@ use tokio::time::sleep;
 use tower::ServiceExt;
 use tower_once::{Attempt, OnceBuilder, OnceLayer, Scope};
 
-use self::store::Switchable;
+use self::faulty::Faulty;
 
 const SECOND: Duration = Duration::from_secs(1);
 /// Part of everything that must stay out of logs and labels.
@@ -42,13 +42,13 @@ impl io::Write for ThreadLog {
 }
 
 /// The subscriber is global, since tracing caches across threads whether an event is wanted.
-fn builder() -> (OnceBuilder<Switchable>, Switchable) {
+fn builder() -> (OnceBuilder<Faulty>, Faulty) {
     static SUBSCRIBE: Once = Once::new();
     SUBSCRIBE.call_once(|| {
         let format = tracing_subscriber::fmt().with_ansi(false).without_time();
         format.with_max_level(tracing::Level::TRACE).with_writer(|| ThreadLog).init();
     });
-    let store = Switchable::default();
+    let store = Faulty::memory();
     (OnceLayer::builder(store.clone(), Scope::cookie("session")), store)
 }
 

@@ -15,7 +15,7 @@ use tower::ServiceExt;
 use tower_once::store::MemoryStore;
 use tower_once::{Identity, LockLayer, OnDuplicate, OnceLayer, RejectionKind, Scope};
 
-use crate::support::store::Switchable;
+use crate::faulty::Faulty;
 use crate::support::{code, header, once};
 
 const CONTRACT: &str = include_str!("../../docs/http-contract.md");
@@ -28,7 +28,7 @@ async fn provoke(code: &str, media_type: &str) -> Result<Response<Body>, Infalli
         .route("/slow", routing::post(|| sleep(MINUTE)))
         .route("/broken", routing::post(async || StatusCode::INTERNAL_SERVER_ERROR));
     let lock = LockLayer::builder(MemoryStore::new(), Scope::shared()).cooldown(MINUTE);
-    let down = Switchable::default();
+    let down = Faulty::memory();
     down.set_down(true);
     let app = match code {
         "token-invalid" => routes.layer(once().identity(Identity::Token).build().unwrap()),

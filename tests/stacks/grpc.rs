@@ -16,7 +16,7 @@ use tower_once::{Attempt, BoxError, OnceLayer, RecordId, RecordState, Scope};
 
 use self::bank::{BankServer, Receipt, Withdrawal};
 use crate::examples::grpc::{self as example, bank};
-use crate::support::store::Switchable;
+use crate::faulty::Faulty;
 use crate::support::{Gate, Runs, listen, once};
 
 pub fn channel(address: SocketAddr) -> Channel {
@@ -160,7 +160,7 @@ async fn a_call_past_its_deadline_finishes_for_the_retry() {
 
 #[tokio::test]
 async fn the_retry_policy_outlasts_an_outage_of_the_store() {
-    let (store, attempts) = (Switchable::default(), Runs::default());
+    let (store, attempts) = (Faulty::memory(), Runs::default());
     let once = OnceLayer::builder(store.clone(), Scope::shared()).build().unwrap();
     let (channel, runs) = start(once, open()).await;
     store.set_down(true);

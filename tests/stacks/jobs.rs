@@ -17,8 +17,8 @@ use tower_once::{
 };
 
 use crate::examples::queue::{self, Bank, Reply};
+use crate::faulty::Faulty;
 use crate::support::Runs;
-use crate::support::store::Switchable;
 
 type Ran<T = usize> = Result<Completed<T>, JobError<io::Error>>;
 type Job<T = usize> = Result<T, JobFailure<io::Error>>;
@@ -129,7 +129,7 @@ async fn an_error_passed_on_with_a_question_mark_leaves_doubt() {
 
 #[tokio::test]
 async fn nothing_runs_while_the_store_is_down() {
-    let (store, runs) = (Switchable::default(), Runs::default());
+    let (store, runs) = (Faulty::memory(), Runs::default());
     let jobs = Jobs::builder(store.clone()).build().unwrap();
     store.set_down(true);
     let error = deliver(&jobs, &runs).await.unwrap_err();
@@ -140,7 +140,7 @@ async fn nothing_runs_while_the_store_is_down() {
 
 #[tokio::test(start_paused = true)]
 async fn a_value_that_the_store_misses_is_given_now_and_written_later() {
-    let store = Switchable::default();
+    let store = Faulty::memory();
     let (jobs, switch) = (Jobs::builder(store.clone()).build().unwrap(), store.clone());
     let job = async move |_| {
         switch.set_down(true);

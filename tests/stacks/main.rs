@@ -4,6 +4,8 @@ mod client;
 mod contract;
 #[cfg(feature = "axum")]
 mod deploys;
+#[path = "../doubles/faulty.rs"]
+mod faulty;
 mod grpc;
 mod grpc_streams;
 mod jobs;

@@ -10,13 +10,11 @@ use futures_util::FutureExt;
 use http::{Request, Response};
 use parking_lot::Mutex;
 use tower::{Layer, Service, ServiceExt, service_fn};
-use tower_once::store::Store;
 use tower_once::{
     Attempt, BoxError, Doubt, Identity, LockLayer, OnceLayer, RecordId, Resolution, Scope,
 };
 
 use super::SUBMITS;
-use super::old::HeadsOnly;
 use super::program::{Program, handle, reconcile};
 use super::provider::{GRACE_MS, Line, Provider};
 use crate::instance::{Answer, hear};
@@ -37,7 +35,6 @@ pub struct Instance {
     pub once: OnceLayer,
     /// Another route's layer in the same namespace, which would find no trace of a charge.
     pub refunds: OnceLayer,
-    pub is_old: bool,
     lock: LockLayer,
     program: Program,
     site: Arc<Site>,
@@ -49,7 +46,6 @@ impl Instance {
         number: usize,
         fault_rate: Option<u64>,
         program: Program,
-        is_old: bool,
     ) -> Self {
         let (world, process) = (&site.provider.world, Process::new(number));
         let link = || Link {
@@ -59,8 +55,8 @@ impl Instance {
             fault_rate,
         };
         let wait = || if world.chance(30) { world.millis(1..500) } else { Duration::ZERO };
-        let builder = |store: Arc<dyn Store>| {
-            OnceLayer::builder(store, Scope::shared())
+        let builder = || {
+            OnceLayer::builder(link(), Scope::shared())
                 .identity(if world.mode == Mode::Token { Identity::Token } else { Identity::Key })
                 .wait(wait())
                 .lease(LEASE)
@@ -73,18 +69,14 @@ impl Instance {
         let charges = move |doubt: Doubt| {
             let submit = doubt.path().and_then(|path| path[1..].parse().ok());
             let (provider, process) = (Arc::clone(&provider), Arc::clone(&caller));
-            provider.world.require(submit.is_some(), "an old doubt is never reconciled", 0);
+            provider.world.require(submit.is_some(), "a doubt names its request", 0);
             reconcile(program, Line { provider, process, submit: submit.unwrap_or(0) }, doubt)
         };
         let once = match program {
-            _ if is_old => builder(Arc::new(HeadsOnly::new(link()))),
-            Program::Plain(_) => builder(Arc::new(link())).reconcile("charges", charges),
-            Program::Steps(_) => {
-                builder(Arc::new(link())).reconcile("charges", charges).resumable()
-            }
+            Program::Plain(_) => builder().reconcile("charges", charges),
+            Program::Steps(_) => builder().reconcile("charges", charges).resumable(),
         };
-        let refunds =
-            builder(Arc::new(link())).reconcile("refunds", |_| ready(Ok(Resolution::NoEffect)));
+        let refunds = builder().reconcile("refunds", |_| ready(Ok(Resolution::NoEffect)));
         let lock = LockLayer::builder(link(), Scope::shared())
             .cooldown(COOLDOWN)
             .wait(wait())
@@ -93,7 +85,7 @@ impl Instance {
             .store_timeout(STORE_TIMEOUT);
         let (once, refunds) = (once.build().unwrap(), refunds.build().unwrap());
         let (lock, site) = (lock.build().unwrap(), Arc::clone(site));
-        Self { process, once, refunds, is_old, lock, program, site }
+        Self { process, once, refunds, lock, program, site }
     }
 
     pub async fn send(&self, submit: usize, key: &str) -> Answer {
@@ -119,17 +111,13 @@ impl Instance {
     + Clone
     + Send
     + use<B> {
-        let (site, program, is_old) = (Arc::clone(&self.site), self.program, self.is_old);
+        let (site, program) = (Arc::clone(&self.site), self.program);
         let process = Arc::clone(&self.process);
         let line = Line { provider: Arc::clone(&site.provider), process, submit };
         service_fn(move |request: Request<B>| {
             let attempt = request.extensions().get::<Attempt>().unwrap().clone();
             site.ids.lock()[submit] = Some(attempt.record_id());
-            let what = match (is_old, attempt.earlier_run_in_doubt()) {
-                (true, _) => "old instance runs",
-                (_, true) => "resumed",
-                (_, false) => "run",
-            };
+            let what = if attempt.earlier_run_in_doubt() { "resumed" } else { "run" };
             site.provider.world.note(what, submit);
             handle(program, line.clone(), attempt).boxed()
         })

@@ -1,9 +1,8 @@
-//! Schedules with a reconciler, sweeps and steps. Only an old instance's doubt gets an operator.
+//! Schedules with a reconciler, sweeps and steps. No doubt gets an operator.
 //!
 //! A transaction step needs a database, so the machine's own search has those.
 
 mod instance;
-mod old;
 mod program;
 mod provider;
 
@@ -12,10 +11,10 @@ use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use futures_util::future::{join, join_all};
-use http::{Request, Response};
+use http::Request;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
-use tower_once::{Doubt, RecordState, Resolution};
+use tower_once::RecordState;
 
 use self::instance::{Instance, Site};
 use self::program::{Program, RECEIPT};
@@ -46,8 +45,6 @@ pub const MUST_OCCUR: &[&str] = &[
     "resumed",
     "handler ignores a step's error",
     "step renamed",
-    "old instance runs",
-    "old doubt resolved",
     "busy",
     "in-flight",
     "in-doubt",
@@ -60,8 +57,6 @@ struct Schedule {
     has_sweeps: bool,
     /// The first instance has another name for a step.
     has_renamed: bool,
-    /// The last instance is of version 0.1.
-    has_old: bool,
     fault_rate: u64,
     instances: Mutex<Vec<Instance>>,
 }
@@ -81,7 +76,6 @@ pub fn play(seed: u64) -> History {
             has_steps,
             has_sweeps: has_steps || world.chance(60),
             has_renamed: has_steps && world.chance(30),
-            has_old: world.chance(30),
             fault_rate: [3, 15, 35, 60][world.roll(0..4) as usize],
             instances: Mutex::default(),
             world: Arc::clone(&world),
@@ -94,7 +88,7 @@ pub fn play(seed: u64) -> History {
 
 impl Schedule {
     async fn play(&self) {
-        let console = Instance::start(&self.site, 0, None, self.program(1), false);
+        let console = Instance::start(&self.site, 0, None, self.program(1));
         let keys = join_all((0..SUBMITS).map(|submit| self.key(submit, &console))).await;
         let clients = (0..SUBMITS * CLIENTS_PER_SUBMIT).map(|n| n % SUBMITS);
         let clients = join_all(clients.map(|n| self.client(n, &keys[n], &console)));
@@ -110,9 +104,9 @@ impl Schedule {
         }
 
         let doubts: Vec<_> = console.once.doubts().try_collect().await.unwrap();
-        for doubt in doubts {
-            self.operate(&console, &doubt).await;
-        }
+        // With no sweep, a doubt that arose after the clients had stopped waits for a retry.
+        let is_settled = doubts.is_empty() || !self.has_sweeps;
+        self.world.require(is_settled, "no doubt is left for a person", doubts.len());
         for (submit, key) in keys.iter().enumerate() {
             let booked = self.site.provider.effects_of(submit).len();
             let is_whole = booked == 0 || booked == self.effects().len();
@@ -133,12 +127,8 @@ impl Schedule {
         }
     }
 
-    fn is_old(&self, place: usize) -> bool {
-        self.has_old && place == INSTANCES - 1
-    }
-
     fn program(&self, place: usize) -> Program {
-        if !self.has_steps || self.is_old(place) {
+        if !self.has_steps {
             return Program::Plain(self.effects());
         }
         if self.has_renamed && place == 0 {
@@ -149,8 +139,7 @@ impl Schedule {
     }
 
     fn start(&self, place: usize, number: usize) -> Instance {
-        let fault_rate = Some(self.fault_rate);
-        Instance::start(&self.site, number, fault_rate, self.program(place), self.is_old(place))
+        Instance::start(&self.site, number, Some(self.fault_rate), self.program(place))
     }
 
     fn any_instance(&self) -> Instance {
@@ -188,12 +177,10 @@ impl Schedule {
     async fn sweep(&self) {
         loop {
             sleep(self.world.millis(50..700)).await;
-            let Instance { once, refunds, is_old, .. } = self.any_instance();
+            let Instance { once, refunds, .. } = self.any_instance();
             let layer =
                 if self.world.is_stormy() && self.world.chance(30) { refunds } else { once };
-            if !is_old {
-                tokio::spawn(async move { layer.sweep().await });
-            }
+            tokio::spawn(async move { layer.sweep().await });
         }
     }
 
@@ -212,15 +199,15 @@ impl Schedule {
             let answer = timeout(patience, instance.send(submit, key)).await.ok();
             answer.iter().for_each(|answer| self.judge(submit, answer));
             match answer {
-                Some(Answer::Success { .. }) if self.has_steps && !instance.is_old => {
+                Some(Answer::Success { .. }) if self.has_steps => {
                     let id = self.site.ids.lock()[submit].expect("a success had a run");
                     let is_stored =
                         console.once.inspect(&id).await.unwrap().state == RecordState::Done;
                     return world.require(is_stored, "steps succeed only once stored", submit);
                 }
                 Some(Answer::Success { .. }) => return,
-                Some(Answer::InDoubt(_)) if !instance.is_old => {
-                    return world.require(self.has_old, "a retry is asked for", submit);
+                Some(Answer::InDoubt(_)) => {
+                    return world.require(false, "a retry is asked for", submit);
                 }
                 Some(Answer::Error) => {
                     world.require(!has_begun, "no client hears of failure after a step", submit);
@@ -251,20 +238,5 @@ impl Schedule {
             Answer::InDoubt(_) => world.note("in-doubt for good", submit),
             Answer::Error => world.note("error", submit),
         }
-    }
-
-    async fn operate(&self, console: &Instance, doubt: &Doubt) {
-        let submit = self.site.ids.lock().iter().position(|id| *id == Some(doubt.record_id()));
-        let is_done = submit.is_some_and(|n| !self.site.provider.effects_of(n).is_empty());
-        let submit = submit.unwrap_or_default();
-        if doubt.path().is_some() {
-            // With no sweep, a doubt that arose after the clients had stopped waits for a retry.
-            return self.world.require(!self.has_sweeps, "no doubt is left for a person", submit);
-        }
-        self.world.note("old doubt resolved", submit);
-        let done = Resolution::Done(Response::new(RECEIPT.into()));
-        let resolution = if is_done { done } else { Resolution::NoEffect };
-        let resolved = console.once.resolve_doubt(doubt, resolution).await;
-        self.world.require(resolved.is_ok(), "an operator can settle a doubt", submit);
     }
 }

@@ -1,7 +1,5 @@
 //! Servers on loopback, and a client for them.
 
-pub mod store;
-
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};

@@ -6,22 +6,21 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Handle};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout};
 use tower_once::RecordId;
-use tower_once::store::{Entry, Store, StoreFuture, Write, Written};
+use tower_once::store::{Entry, StoreFuture, Written};
 
 use super::LEASE;
+use crate::hooked::{Call, Hooked, Hooks};
 use crate::kit::Stores;
 
 pub async fn paused(mut stores: Stores, scenario: impl AsyncFnOnce(Stores) + Send + 'static) {
-    let (outer, last_write) = (Handle::current(), Arc::default());
+    let aging = Arc::new(Aging { outer: Handle::current(), last_write: Mutex::default() });
     for store in &mut stores.handles {
-        let (outer, last_write) = (outer.clone(), Arc::clone(&last_write));
-        *store = Arc::new(Aged { store: Arc::clone(store), outer, last_write });
+        *store = Arc::new(Hooked::new(Arc::clone(store), Arc::clone(&aging)));
     }
     let run = || {
         let runtime = Builder::new_current_thread().enable_time().start_paused(true).build();
@@ -30,48 +29,40 @@ pub async fn paused(mut stores: Stores, scenario: impl AsyncFnOnce(Stores) + Sen
     spawn_blocking(run).await.unwrap().expect("the scenario hangs");
 }
 
-struct Aged {
-    store: Arc<dyn Store>,
+struct Aging {
     outer: Handle,
-    last_write: Arc<Mutex<Option<Instant>>>,
+    last_write: Mutex<Option<Instant>>,
 }
 
-impl Aged {
+impl Aging {
     /// A paused clock does not advance while a blocking task runs.
-    fn call<T: Send + 'static>(
-        &self,
-        call: impl FnOnce(&dyn Store) -> StoreFuture<'_, T> + Send + 'static,
-    ) -> StoreFuture<'_, T> {
-        let (store, outer) = (Arc::clone(&self.store), self.outer.clone());
-        let wait = move || outer.block_on(async { call(&*store).await });
-        Box::pin(async { spawn_blocking(wait).await.unwrap() })
+    fn outside<T: Send + 'static>(&self, call: Call<T>) -> Call<T> {
+        let outer = self.outer.clone();
+        Box::pin(async { spawn_blocking(move || outer.block_on(call)).await.unwrap() })
     }
+}
 
-    fn noting<'a>(&'a self, write: StoreFuture<'a, Written>) -> StoreFuture<'a, Written> {
+impl Hooks for Aging {
+    fn write(&self, _: RecordId, call: Call<Written>) -> StoreFuture<'_, Written> {
         Box::pin(async {
-            let written = write.await?;
+            let written = self.outside(call).await?;
             if written == Written::Applied {
                 *self.last_write.lock() = Some(Instant::now());
             }
             Ok(written)
         })
     }
-}
 
-impl Store for Aged {
-    fn insert(&self, write: Write) -> StoreFuture<'_, Written> {
-        self.noting(self.call(|store| store.insert(write)))
-    }
-
-    fn read(&self, id: RecordId) -> StoreFuture<'_, Option<Entry>> {
-        Box::pin(async move {
-            let entry = self.call(move |store| store.read(id)).await?;
+    fn read(&self, call: Call<Option<Entry>>) -> StoreFuture<'_, Option<Entry>> {
+        Box::pin(async {
+            let entry = self.outside(call).await?;
             let age = self.last_write.lock().map(|written| written.elapsed()).unwrap_or_default();
             Ok(entry.map(|entry| Entry::new(entry.value, entry.ttl - age)))
         })
     }
 
-    fn swap(&self, expected: Bytes, write: Write) -> StoreFuture<'_, Written> {
-        self.noting(self.call(|store| store.swap(expected, write)))
+    /// The paused clock would run on while one waits for the database.
+    fn allows_transactions(&self) -> bool {
+        false
     }
 }

@@ -1,4 +1,7 @@
 //! A store that counts its calls, and fails as it is told.
+//!
+//! It has only the three required operations, so it also stands for a store with no scan.
+#![allow(dead_code, reason = "each test target uses a part")]
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,6 +22,8 @@ pub enum Fault {
     Down,
     /// Nothing lands, and nothing answers.
     Frozen,
+    /// Claims and reads work, but no swap lands or answers.
+    SwapsFrozen,
     /// The next call lands, and its reply is lost.
     LoseReply,
     /// The next call lands twice, and the second reply comes back.
@@ -47,6 +52,10 @@ impl Faulty {
         *self.fault.lock() = fault;
     }
 
+    pub fn set_down(&self, is_down: bool) {
+        self.set(if is_down { Fault::Down } else { Fault::None });
+    }
+
     /// The calls since the last time that this was asked.
     pub fn calls(&self) -> Vec<&'static str> {
         std::mem::take(&mut self.calls.lock())
@@ -60,15 +69,16 @@ impl Faulty {
         self.calls.lock().push(name);
         let mut current = self.fault.lock();
         let fault = match *current {
-            lasting @ (Fault::Down | Fault::Frozen) => lasting,
+            lasting @ (Fault::Down | Fault::Frozen | Fault::SwapsFrozen) => lasting,
             _ => std::mem::take(&mut *current),
         };
         let store = Arc::clone(&self.store);
         let work = async move {
             match fault {
                 Fault::None => {}
+                Fault::SwapsFrozen if name != "swap" => {}
                 Fault::Down => return Err(StoreError::new(StoreErrorKind::Refused, "down")),
-                Fault::Frozen => std::future::pending().await,
+                Fault::Frozen | Fault::SwapsFrozen => std::future::pending().await,
                 Fault::LoseReply => {
                     call(&*store).await?;
                     return Err(StoreError::new(StoreErrorKind::Uncertain, "the reply was lost"));
