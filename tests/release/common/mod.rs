@@ -6,3 +6,4 @@ pub mod handler;
 pub mod instance;
 pub mod place;
 pub mod snapshot;
+pub mod submit;

@@ -4,14 +4,18 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::instance::Reply;
+use super::instance::Doubts;
 use super::place::{Kind, Place, Records};
+use super::submit::Reply;
 
 #[derive(Serialize, Deserialize)]
 pub struct Snapshot {
     pub schema: Option<String>,
     pub records: Records,
     pub bookings: Vec<String>,
+    /// As it listed them before any retry. The release that wrote format 1 could not list them.
+    #[serde(default)]
+    pub doubts: Doubts,
     /// By the case's name.
     pub retries: BTreeMap<String, Retry>,
 }

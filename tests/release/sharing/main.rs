@@ -1,13 +1,11 @@
 //! A released instance and a new one on one store, as during a deploy. `scripts/release` runs it.
 //!
-//! A state that both versions know is a row in `common/cases.rs`. For one that only today's crate
-//! can make, write a scenario that builds its own layer on a `Place`, and list it below.
+//! Each state of a record is a row in `common/cases.rs`, which every scenario goes through.
 
 #[allow(dead_code, reason = "the main package's test uses the rest")]
 #[path = "../common/mod.rs"]
 mod common;
 mod record;
-mod recovery;
 mod scenarios;
 
 #[path = "../common"]
@@ -31,9 +29,9 @@ macro_rules! on {
         mod $store {
             on!(@ $kind,
                 a_new_instance_takes_up_what_an_old_one_left,
-                an_old_instance_takes_up_what_a_new_one_left,
-                an_old_instance_never_finds_a_submit_with_steps_free,
-                an_old_doubt_is_listed_but_only_a_new_one_is_reconciled,
+                an_old_instance_takes_up_or_refuses_what_a_new_one_left,
+                an_old_instance_that_reruns_doubts_runs_nothing_else,
+                an_old_instance_without_the_key_runs_nothing,
                 both_race_and_each_submit_runs_once
                 $(, $more)*
             );
