@@ -48,6 +48,30 @@ pub(crate) trait Transactor: Send + Sync + 'static {
     fn connection_type(&self) -> TypeId;
 }
 
+/// The statement with which a handler completes its record, in a transaction of its own.
+///
+/// It raises an error unless the row holds the pending claim of the same run.
+pub(crate) struct CompletionStatement {
+    pub(crate) prepared: String,
+    /// The record's id, its new value, and the start of the claim.
+    pub(crate) parameters: [Bytes; 3],
+    /// Each stands once in `prepared`.
+    pub(super) placeholders: [&'static str; 3],
+    /// Spells bytes in SQL, from their hexadecimal digits.
+    pub(super) literal: fn(&str) -> String,
+}
+
+impl CompletionStatement {
+    /// The statement with its parameters written into it.
+    #[expect(dead_code)]
+    pub(crate) fn text(&self) -> String {
+        let parameters = self.placeholders.iter().zip(&self.parameters);
+        parameters.fold(self.prepared.clone(), |text, (placeholder, bytes)| {
+            text.replacen(placeholder, &(self.literal)(&hex::encode(bytes)), 1)
+        })
+    }
+}
+
 pub(crate) enum Begun {
     Open(Box<dyn Transaction>),
     /// The record holds something else, and no transaction is open.

@@ -1,4 +1,4 @@
-//! Users of a server: their rights and passwords, and a server that stops taking their writes.
+//! Users of a server: their privileges and passwords, and a server that stops taking their writes.
 
 use sqlx::pool::PoolOptions;
 use sqlx::{Executor, Pool};
@@ -13,7 +13,7 @@ use super::{DEMOTE, Db, PASSWORD_IS, Server, SqlStore};
 use crate::client::{retry, submit};
 
 scenarios!(
-    a_missing_right_is_named_at_start_up,
+    a_missing_privilege_is_named_at_start_up,
     a_new_password_needs_no_restart,
     connections_to_a_demoted_server_leave_the_pool,
 );
@@ -38,28 +38,28 @@ async fn pool_of_the_user(ledger: &Ledger, connections: u32) -> Pool<Db> {
     options.connect_lazy(&url_of_the_user(ledger, "first")).unwrap()
 }
 
-async fn a_missing_right_is_named_at_start_up() {
+async fn a_missing_privilege_is_named_at_start_up() {
     let (_server, ledger) = server_with_a_user().await;
     let store = SqlStore::new(Pool::connect_lazy(&url_of_the_user(&ledger, "first")).unwrap());
-    for right in ["SELECT", "INSERT", "UPDATE", "DELETE"] {
+    for privilege in ["SELECT", "INSERT", "UPDATE", "DELETE"] {
         let error = store.migrate().await.unwrap_err();
         let wanted = format!(
-            "lacks the right {right} for `tower_once`: \
-             run `GRANT SELECT, INSERT, UPDATE, DELETE ON tower_once TO` this user"
+            "lacks the privilege {privilege} for `tower_once`: \
+             grant this user SELECT, INSERT, UPDATE and DELETE on `tower_once`"
         );
         assert!(error.to_string().ends_with(&wanted), "{error:?}");
-        ledger.database.run(&format!("GRANT {right} ON tower_once TO app")).await;
+        ledger.database.run(&format!("GRANT {privilege} ON tower_once TO app")).await;
     }
     store.migrate().await.unwrap();
     assert_eq!(ledger.database.count("tower_once").await, 0);
     submit(&routes(just_book).layer(once(&store).build().unwrap()), "a").await.assert_booked("a");
 
-    // MySQL tells of a missing table only those who have a right to it.
+    // MySQL tells of a missing table only those who have a privilege to it.
     let absent = store.with_table("absent").unwrap();
     ledger.database.run(&absent.schema()).await;
     ledger.database.run("GRANT SELECT ON absent TO app; DROP TABLE absent").await;
     let error = absent.migrate().await.unwrap_err();
-    assert!(error.to_string().contains("lacks the right CREATE for `absent`"), "{error:?}");
+    assert!(error.to_string().contains("lacks the privilege CREATE for `absent`"), "{error:?}");
 }
 
 async fn a_new_password_needs_no_restart() {

@@ -66,8 +66,7 @@ async fn every_early_end_is_in_doubt_whatever_the_handler_answers() {
                     answer.parse::<StatusCode>().expect("the handler's own panic")
                 }
             });
-            assert_in_doubt(&app.layer(CatchPanicLayer::new()), &key, "behind the layer's back")
-                .await;
+            assert_in_doubt(&app.layer(CatchPanicLayer::new()), &key, "outside the layer").await;
             let booked = ledger.database.count("bookings").await;
             assert_eq!((runs.load(SeqCst), booked), (1, rows), "{statements}, then {answer}");
             ledger.database.run("DELETE FROM bookings").await;
@@ -172,7 +171,7 @@ async fn a_commit_after_an_abort_is_in_doubt() {
         connection.execute("COMMIT").await.unwrap();
         let _swallowed = book(&mut connection, "later").await;
     });
-    assert_in_doubt(&app.await, "a", "behind the layer's back").await;
+    assert_in_doubt(&app.await, "a", "outside the layer").await;
     assert_eq!(ledger.bookings().await, 1);
 }
 

@@ -15,8 +15,16 @@ const UNUSUAL_SESSION: &str = "SET time_zone = '+09:00' /*M!, innodb_snapshot_is
 /// MySQL's own default needs TLS, or a feature of sqlx that the tests do without.
 const PASSWORD_IS: &str = "IDENTIFIED /*!80000 WITH mysql_native_password */ BY";
 const DEMOTE: &[&str] = &["SET GLOBAL read_only = 1"];
-/// The round trips of a claim: a read and an insert.
-const CLAIM_TRIPS: usize = 2;
+/// The round trips of a claim: the reset of the connection, a read and an insert.
+const CLAIM_TRIPS: usize = 3;
+/// Ways to leave a pooled connection with something open.
+const LEFT_OPEN: &[&str] = &[
+    "BEGIN",
+    "BEGIN; INSERT INTO bookings VALUES ('abandoned')",
+    "START TRANSACTION READ ONLY",
+    "SET completion_type = CHAIN; BEGIN; COMMIT",
+    "SET autocommit = 0; INSERT INTO bookings VALUES ('abandoned')",
+];
 /// The begin, the marker, the completion, the commit, and the empty rollback that sqlx needs.
 const TRANSACTION_TRIPS: usize = 5;
 
@@ -80,8 +88,12 @@ mod mistakes;
 mod mysql_sessions;
 #[path = "network.rs"]
 mod network;
+#[path = "pooled_connections.rs"]
+mod pooled_connections;
 #[path = "protocols.rs"]
 mod protocols;
+#[path = "replicas.rs"]
+mod replicas;
 #[path = "row_locks.rs"]
 mod row_locks;
 #[path = "scans.rs"]

@@ -15,8 +15,15 @@ const UNUSUAL_SESSION: &str =
 const PASSWORD_IS: &str = "PASSWORD";
 const DEMOTE: &[&str] =
     &["ALTER SYSTEM SET default_transaction_read_only = on", "SELECT pg_reload_conf()"];
-/// The round trips of a claim.
-const CLAIM_TRIPS: usize = 1;
+/// The round trips of a claim: the reset of the connection, and an insert.
+const CLAIM_TRIPS: usize = 2;
+/// Ways to leave a pooled connection with something open.
+const LEFT_OPEN: &[&str] = &[
+    "BEGIN",
+    "BEGIN; INSERT INTO bookings VALUES ('abandoned')",
+    "BEGIN READ ONLY",
+    "BEGIN; SELECT 1 / 0",
+];
 /// The begin, the marker, the savepoint, the change of role, the completion and the commit.
 const TRANSACTION_TRIPS: usize = 6;
 
@@ -73,6 +80,10 @@ mod mistakes;
 mod network;
 #[path = "pgbouncer.rs"]
 mod pgbouncer;
+#[path = "pooled_connections.rs"]
+mod pooled_connections;
+#[path = "postgres_planner.rs"]
+mod postgres_planner;
 #[path = "protocols.rs"]
 mod protocols;
 #[path = "row_locks.rs"]

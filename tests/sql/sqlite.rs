@@ -6,6 +6,9 @@ type Db = sqlx::Sqlite;
 type OtherDb = sqlx::MySql;
 type SqlStore = tower_once::store::SqliteStore;
 
+/// Ways to leave a pooled connection with something open.
+const LEFT_OPEN: &[&str] = &["BEGIN", "BEGIN; INSERT INTO bookings VALUES ('abandoned')"];
+
 fn bytes(bytes: &[u8]) -> String {
     format!("x'{}'", hex::encode(bytes))
 }
@@ -36,6 +39,8 @@ mod in_memory;
 mod ledger;
 #[path = "mistakes.rs"]
 mod mistakes;
+#[path = "pooled_connections.rs"]
+mod pooled_connections;
 #[path = "protocols.rs"]
 mod protocols;
 #[path = "scans.rs"]

@@ -21,7 +21,7 @@ scenarios!(
     the_published_schema_needs_no_migration,
     tables_keep_their_records_apart,
     a_bad_table_name_is_an_error,
-    a_missing_table_is_reported_with_its_cure,
+    a_missing_table_is_reported_with_its_fix,
     an_unreachable_database_refuses_and_shows_no_secret,
     expired_rows_are_purged_unasked,
     inserts_that_race_with_deletes_never_fail,
@@ -97,7 +97,7 @@ async fn a_bad_table_name_is_an_error() {
     }
 }
 
-async fn a_missing_table_is_reported_with_its_cure() {
+async fn a_missing_table_is_reported_with_its_fix() {
     let database = Database::empty().await;
     let store = SqlStore::new(database.pool(1)).with_table("absent").unwrap();
     let errors = [

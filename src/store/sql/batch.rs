@@ -1,137 +1,202 @@
-//! Letting the claims that are ready together share one statement, and so one commit.
+//! Letting the claims and reads that are ready together share one statement, and so one commit.
 //!
-//! A batch settles only the plain cases: a row that is absent, and one that is live. Any other
-//! claim goes on alone, so a batch needs no rules of its own.
+//! A batch settles only the plain cases of a claim: a row that is absent, and one that is live. Any
+//! other claim goes on alone, so a batch needs no rules of its own.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::{Semaphore, oneshot};
 use tokio::time::timeout;
 
+use super::acquire::finish;
 use super::dialect::{Dialect, MOST_IN_A_BATCH, Statements};
-use super::driver::{Arg, Row};
-use super::pool::Borrowed;
-use crate::store::{StoreError, Write, Written};
+use super::driver::{Arg, StoredRow};
+use super::pool::{Borrowed, SharedPool};
+use super::table::TableName;
+use crate::RecordId;
+use crate::store::{Entry, StoreError, StoreErrorKind, Write};
 use crate::sync::Mutex;
 
 /// A longer value goes alone, so that no batch outgrows the server's limit for a packet.
 pub(super) const LONGEST_VALUE: usize = 4096;
-/// How long claims gather behind a statement, so that a stuck one holds up no others.
+/// How long calls gather behind a statement, so that a stuck statement holds up no others.
 const LONGEST_WAIT: Duration = Duration::from_millis(25);
 
-/// What became of a claim in a batch. `None` if it has to go on alone.
-pub(super) type Answer = Result<Option<Written>, StoreError>;
-
-pub(super) struct Waiter {
-    pub(super) write: Write,
-    pub(super) answer: oneshot::Sender<Answer>,
+/// What a batch did for one of its calls.
+pub(super) enum Batched {
+    Inserted,
+    Live(Entry),
+    /// The record is absent or has expired, and the batch wrote nothing to it.
+    Missing,
+    /// The batch found out nothing, so the call has to go on alone.
+    Skipped,
 }
 
-/// The claims that have not been sent yet.
-pub(super) struct Queue {
-    waiters: Mutex<VecDeque<Waiter>>,
+struct BatchedCall {
+    id: RecordId,
+    /// `None` for a read.
+    claim: Option<Write>,
+    answer: oneshot::Sender<Result<Batched, StoreError>>,
+}
+
+/// The calls to one table that have not been sent yet.
+pub(super) struct Batcher<D: Dialect> {
+    pool: Arc<SharedPool<D>>,
+    table: TableName,
+    sql: Arc<Statements>,
+    waiting: Mutex<VecDeque<BatchedCall>>,
+    /// Held while a batch is on its way, during which the next one gathers.
     lane: Arc<Semaphore>,
 }
 
-impl Queue {
-    pub(super) fn new() -> Self {
-        Self { waiters: Mutex::default(), lane: Arc::new(Semaphore::new(1)) }
+impl<D: Dialect> Batcher<D> {
+    pub(super) fn new(
+        pool: Arc<SharedPool<D>>,
+        table: TableName,
+        sql: Arc<Statements>,
+    ) -> Arc<Self> {
+        let lane = Arc::new(Semaphore::new(1));
+        Arc::new(Self { pool, table, sql, waiting: Mutex::default(), lane })
     }
 
-    pub(super) fn join(&self, write: Write) -> oneshot::Receiver<Answer> {
+    /// Inserts `claim`, or only reads the record if there is none. Whichever caller gets a
+    /// connection first sends the calls that are waiting, whether or not its own is among them.
+    pub(super) async fn call(
+        self: &Arc<Self>,
+        id: RecordId,
+        claim: Option<&Write>,
+    ) -> Result<Batched, StoreError> {
+        let mut answer = self.join(id, claim.cloned());
+        loop {
+            let turn = async {
+                let lane = timeout(LONGEST_WAIT, Arc::clone(&self.lane).acquire_owned()).await;
+                (lane, self.pool.writer().await)
+            };
+            let (lane, connection) = tokio::select! {
+                biased;
+                answer = &mut answer => return answer.unwrap_or_else(|_| Err(unanswered())),
+                turn = turn => turn,
+            };
+            let connection = match connection {
+                Ok(connection) => connection,
+                Err(error) if claim.is_none_or(|claim| self.recall(claim)) => return Err(error),
+                // Another caller has sent this claim.
+                Err(_) => return answer.await.unwrap_or_else(|_| Err(unanswered())),
+            };
+            let (this, batch) = (Arc::clone(self), self.take());
+            finish(async move {
+                this.send(connection, batch).await;
+                drop(lane);
+            })
+            .await;
+        }
+    }
+
+    /// Takes a claim out of the queue again. False if it has been sent.
+    pub(super) fn recall(&self, claim: &Write) -> bool {
+        let mut waiting = self.waiting.lock();
+        let is_it = |other: &Write| other.id == claim.id && other.value == claim.value;
+        let at = waiting.iter().position(|call| call.claim.as_ref().is_some_and(is_it));
+        at.and_then(|at| waiting.remove(at)).is_some()
+    }
+
+    fn join(
+        &self,
+        id: RecordId,
+        claim: Option<Write>,
+    ) -> oneshot::Receiver<Result<Batched, StoreError>> {
         let (answer, receiver) = oneshot::channel();
-        let mut waiters = self.waiters.lock();
+        let mut waiting = self.waiting.lock();
         // Callers give up in the order of their coming, so the queue stays short in an outage.
-        while waiters.pop_front_if(|waiter| waiter.answer.is_closed()).is_some() {}
-        waiters.push_back(Waiter { write, answer });
+        while waiting.pop_front_if(|call| call.answer.is_closed()).is_some() {}
+        waiting.push_back(BatchedCall { id, claim, answer });
         receiver
     }
 
-    /// Takes a claim out again. False if it has been sent.
-    pub(super) fn leave(&self, write: &Write) -> bool {
-        let mut waiters = self.waiters.lock();
-        let is_it = |other: &Write| other.id == write.id && other.value == write.value;
-        let at = waiters.iter().position(|waiter| is_it(&waiter.write));
-        at.and_then(|at| waiters.remove(at)).is_some()
-    }
-
-    /// Waits for the statement before, for a short time.
-    pub(super) async fn lane(&self) -> Option<OwnedSemaphorePermit> {
-        timeout(LONGEST_WAIT, Arc::clone(&self.lane).acquire_owned()).await.ok()?.ok()
-    }
-
-    /// The oldest claims whose callers still wait, in the order of their ids. With one order, the
+    /// The oldest calls whose callers still wait, in the order of their ids. With one order, the
     /// batches of two instances cannot deadlock.
-    pub(super) fn take(&self) -> Vec<Waiter> {
-        let (mut waiters, mut batch) = (self.waiters.lock(), Vec::<Waiter>::new());
+    fn take(&self) -> Vec<BatchedCall> {
+        let (mut waiting, mut batch) = (self.waiting.lock(), Vec::<BatchedCall>::new());
         while batch.len() < MOST_IN_A_BATCH
-            && let Some(waiter) = waiters.pop_front()
+            && let Some(call) = waiting.pop_front()
         {
-            if batch.iter().any(|other| other.write.id == waiter.write.id) {
-                let _ = waiter.answer.send(Ok(None));
-            } else if !waiter.answer.is_closed() {
-                batch.push(waiter);
+            if batch.iter().any(|other| other.id == call.id) {
+                let _ = call.answer.send(Ok(Batched::Skipped));
+            } else if !call.answer.is_closed() {
+                batch.push(call);
             }
         }
-        batch.sort_unstable_by_key(|waiter| *waiter.write.id.as_bytes());
+        batch.sort_unstable_by_key(|call| call.id);
         batch
     }
-}
 
-/// Gives an answer for each of `writes`, which are for different records.
-pub(super) async fn insert_together<D: Dialect>(
-    connection: &mut Borrowed<D>,
-    sql: &Statements,
-    writes: &[&Write],
-) -> sqlx::Result<Vec<Option<Written>>> {
-    let mut rows = if D::INSERT_READS {
-        insert(connection, sql, writes).await?
-    } else {
-        read_and_insert(connection, sql, writes).await?
-    };
-    let answer = |write: &&Write| {
-        let at = rows.iter().position(|row| row.id == write.id.as_bytes())?;
-        match rows.swap_remove(at) {
-            Row { value: None, .. } => Some(Written::Applied),
-            row => row.live().map(|entry| Written::Found(entry.value)),
+    async fn send(&self, mut connection: Borrowed<D>, batch: Vec<BatchedCall>) {
+        let result = self.run(&mut connection, &batch).await;
+        if result.as_ref().is_ok_and(|rows| rows.iter().any(|row| row.value.is_none())) {
+            self.pool.hand_on(connection);
+        } else {
+            connection.give_back_after(&result);
         }
-    };
-    Ok(writes.iter().map(answer).collect())
-}
-
-/// Gives the rows that were in the way, and one with no value for each that is new.
-async fn read_and_insert<D: Dialect>(
-    connection: &mut Borrowed<D>,
-    sql: &Statements,
-    writes: &[&Write],
-) -> sqlx::Result<Vec<Row>> {
-    let Some(read) = sql.read_several.get(writes.len() - 1) else { return Ok(Vec::new()) };
-    let ids = Vec::from_iter(writes.iter().map(|write| Arg::id(&write.id)));
-    let mut rows = connection.run(read, &ids).await?.rows;
-    let is_absent = |write: &&Write| rows.iter().all(|row| row.id != write.id.as_bytes());
-    let absent = Vec::from_iter(writes.iter().copied().filter(is_absent));
-    match insert(connection, sql, &absent).await {
-        Ok(_) => {
-            let new = |write: &Write| Row { id: write.id.as_bytes().into(), ..Row::default() };
-            rows.extend(absent.into_iter().map(new));
+        let has_claims = batch.iter().any(|call| call.claim.is_some());
+        let mut rows = D::unless_conflict(&self.table, result);
+        for call in batch {
+            let answer = match &mut rows {
+                Ok(Some(rows)) => Ok(outcome(rows, call.id)),
+                Ok(None) => Ok(Batched::Skipped),
+                // A server that refuses the claims may still answer the read.
+                Err(_) if has_claims && call.claim.is_none() => Ok(Batched::Skipped),
+                Err(error) => Err(error.clone()),
+            };
+            let _ = call.answer.send(answer);
         }
-        // The statement has inserted none of them.
-        Err(sqlx::Error::Database(error)) if error.is_unique_violation() => {}
-        Err(error) => return Err(error),
     }
-    Ok(rows)
+
+    /// Gives the rows that were there, and a row with no value for each that it has inserted.
+    async fn run(
+        &self,
+        connection: &mut Borrowed<D>,
+        batch: &[BatchedCall],
+    ) -> sqlx::Result<Vec<StoredRow>> {
+        let Some(last) = batch.len().checked_sub(1) else { return Ok(Vec::new()) };
+        let claims = || batch.iter().filter_map(|call| call.claim.as_ref());
+        if D::INSERT_READS && claims().next().is_some() {
+            let args = Vec::from_iter(batch.iter().flat_map(|call| match &call.claim {
+                Some(claim) => D::insert_args(claim),
+                None => vec![Arg::id(&call.id), Arg::Bytes(&[]), Arg::Int(0), Arg::Int(0)],
+            }));
+            return Ok(connection.run(&self.sql.insert_several[last], &args).await?.rows);
+        }
+        let ids = Vec::from_iter(batch.iter().map(|call| Arg::id(&call.id)));
+        let mut rows = connection.run(&self.sql.read_several[last], &ids).await?.rows;
+        let is_absent = |claim: &&Write| rows.iter().all(|row| row.id != claim.id.as_bytes());
+        let absent = Vec::from_iter(claims().filter(is_absent));
+        let Some(last) = absent.len().checked_sub(1) else { return Ok(rows) };
+        let args = Vec::from_iter(absent.iter().flat_map(|claim| D::insert_args(claim)));
+        match connection.run(&self.sql.insert_several[last], &args).await {
+            Ok(_) => {
+                let new = |claim: &Write| StoredRow {
+                    id: claim.id.as_bytes().into(),
+                    ..StoredRow::default()
+                };
+                rows.extend(absent.into_iter().map(new));
+            }
+            // The statement has inserted none of them.
+            Err(sqlx::Error::Database(error)) if error.is_unique_violation() => {}
+            Err(error) => return Err(error),
+        }
+        Ok(rows)
+    }
 }
 
-async fn insert<D: Dialect>(
-    connection: &mut Borrowed<D>,
-    sql: &Statements,
-    writes: &[&Write],
-) -> sqlx::Result<Vec<Row>> {
-    let Some(insert) = writes.len().checked_sub(1).and_then(|at| sql.insert_several.get(at)) else {
-        return Ok(Vec::new());
-    };
-    let args = Vec::from_iter(writes.iter().flat_map(|write| D::insert_args(write)));
-    Ok(connection.run(insert, &args).await?.rows)
+fn outcome(rows: &mut Vec<StoredRow>, id: RecordId) -> Batched {
+    match rows.iter().position(|row| row.id == id.as_bytes()).map(|at| rows.swap_remove(at)) {
+        Some(StoredRow { value: None, .. }) => Batched::Inserted,
+        row => row.and_then(StoredRow::live).map_or(Batched::Missing, Batched::Live),
+    }
+}
+
+fn unanswered() -> StoreError {
+    StoreError::new(StoreErrorKind::Uncertain, "the statement that carried this call got no answer")
 }

@@ -1,17 +1,19 @@
 //! What differs from one database to the next, outside a handler's transaction.
 
+use bytes::Bytes;
 use sqlx::SqlStr;
 use sqlx::error::DatabaseError;
 
-use super::driver::{Arg, Driver, Pending, Query, Reply};
+use super::driver::{Arg, Pending, Query, SqlDriver, SqlReply, StoredRow, ttl};
 use super::failure::Fault;
-use super::table::Table;
+use super::table::TableName;
+use crate::store::transaction::CompletionStatement;
 use crate::store::{Scan, StoreError, Write};
 
 /// Each size of batch is a statement of its own, which every connection keeps prepared.
-pub(super) const MOST_IN_A_BATCH: usize = 8;
+pub(super) const MOST_IN_A_BATCH: usize = 16;
 
-pub(super) trait Dialect: Driver {
+pub(super) trait Dialect: SqlDriver {
     const SCHEMA: &str;
     /// Opens the transaction in which one instance at a time runs [`SCHEMA`](Self::SCHEMA).
     const BEGIN_MIGRATION: &str;
@@ -19,8 +21,16 @@ pub(super) trait Dialect: Driver {
     const IS_EMBEDDED: bool = false;
     /// [`Statements::insert`] also gives the row that is in its way.
     const INSERT_READS: bool = false;
+    /// How a statement names its first three parameters.
+    const PLACEHOLDERS: [&str; 3];
 
-    fn statements(table: &Table) -> Statements;
+    /// Spells bytes in SQL, from their hexadecimal digits.
+    fn literal(hex: &str) -> String;
+
+    fn statements(table: &TableName) -> Statements;
+
+    /// The statement of a [`CompletionStatement`], for a record that is to live `ttl` milliseconds.
+    fn completion(table: &TableName, ttl: i64) -> String;
 
     fn fault(error: &dyn DatabaseError) -> Fault;
 
@@ -34,26 +44,49 @@ pub(super) trait Dialect: Driver {
         async { Ok(true) }
     }
 
-    /// Runs a statement in a transaction of its own, however the session is set up.
-    fn run_alone(connection: &mut Self::Connection, query: Query<'_>) -> impl Pending<Reply> {
+    /// Rolls back whatever the connection's last borrower left open. Otherwise the store's writes
+    /// would join that transaction and never be committed.
+    fn reset(connection: &mut Self::Connection) -> impl Pending<Commits>;
+
+    /// Runs and commits a statement for [`Commits::Explicitly`].
+    fn run_and_commit(
+        connection: &mut Self::Connection,
+        query: Query<'_>,
+    ) -> impl Pending<SqlReply> {
         Self::run(connection, query)
+    }
+
+    /// The statement that deletes the rows which [`Statements::purge`] has listed, if it lists any.
+    fn delete_listed(_: &TableName, _: &[StoredRow]) -> Option<SqlStr> {
+        None
     }
 
     fn fault_of(error: &sqlx::Error) -> Fault {
         error.as_database_error().map_or(Fault::Unknown, Self::fault)
     }
 
-    fn failed(table: &Table, error: sqlx::Error) -> StoreError {
+    fn failed(table: &TableName, error: sqlx::Error) -> StoreError {
         Self::fault_of(&error).error(Self::NAME, table, error)
     }
 
     /// Turns an error that a retry can get past into `None`.
-    fn unless_conflict<T>(table: &Table, result: sqlx::Result<T>) -> Result<Option<T>, StoreError> {
+    fn unless_conflict<T>(
+        table: &TableName,
+        result: sqlx::Result<T>,
+    ) -> Result<Option<T>, StoreError> {
         match result {
             Err(error) if Self::fault_of(&error) == Fault::Conflict => Ok(None),
             result => result.map(Some).map_err(|error| Self::failed(table, error)),
         }
     }
+}
+
+/// How the store's short statements are committed on a connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Commits {
+    Automatically,
+    /// The session's settings do not suit a statement that stands alone.
+    Explicitly,
 }
 
 /// The statements for one table, each with its parameters.
@@ -65,18 +98,20 @@ pub(super) struct Statements {
     /// If it also reads, it gives a row with no value for the one that it has inserted.
     pub(super) insert: SqlStr,
     /// As `insert` for one provisional claim, for two, and so on. Their rows have ids. There are
-    /// none for an embedded database.
+    /// none for an embedded database. If it reads, a last parameter of 0 makes a row only read.
     pub(super) insert_several: Vec<SqlStr>,
-    /// As `read` for one id, for two, and so on, where `insert_several` does not read.
+    /// As `read` for one id, for two, and so on. Their rows have ids.
     pub(super) read_several: Vec<SqlStr>,
-    /// Needs the right to insert, and changes nothing.
+    /// Needs the privilege to insert, and changes nothing.
     pub(super) insert_nothing: SqlStr,
     /// `id, value, ttl`. Overwrites an expired row.
     pub(super) revive: SqlStr,
     /// `id, expected, value, ttl`. Overwrites a live row.
     pub(super) swap: SqlStr,
-    /// `limit`. Deletes the oldest expired rows.
+    /// `limit`. Deletes the oldest expired rows, or lists them for [`Dialect::delete_listed`].
     pub(super) purge: SqlStr,
+    /// `id`. Used only to check the privilege to delete.
+    pub(super) delete: SqlStr,
     /// `first, count`. Gives the id that comes `count` after the first from `first` on.
     pub(super) skip: SqlStr,
     /// `longest, first, last, limit`. Gives the live rows in that range that are not [`settled`],
@@ -94,4 +129,34 @@ pub(super) fn settled(literal: fn(&str) -> String) -> String {
     let (version, states) = (byte(Scan::VERSION), Scan::SETTLED.map(byte).join(", "));
     let state_at = Scan::STATE_AT + 1;
     format!("(substr(value, 1, 1) = {version} AND substr(value, {state_at}, 1) IN ({states}))")
+}
+
+/// The expiry that a completion gives to the row called `record`.
+///
+/// The claim's expiry is kept if it is at most a thousandth later. That is the usual case, and it
+/// saves the database from updating its indexes.
+pub(super) fn completed_expiry(now: &str, ttl: i64) -> String {
+    let longest = ttl + ttl / 1000;
+    format!(
+        "CASE WHEN record.expires_at - {now} BETWEEN {ttl} AND {longest} \
+         THEN record.expires_at ELSE {now} + {ttl} END"
+    )
+}
+
+/// A value's version, owner and state, which together identify one run's pending claim.
+pub(super) const HEAD_LENGTH: usize = Scan::STATE_AT + 1;
+
+#[expect(dead_code)]
+pub(super) fn completion<D: Dialect>(
+    table: &TableName,
+    claimed: &Bytes,
+    done: Write,
+) -> CompletionStatement {
+    let (id, head) = (*done.id.as_bytes(), claimed.slice(..HEAD_LENGTH.min(claimed.len())));
+    CompletionStatement {
+        prepared: D::completion(table, ttl(&done)),
+        parameters: [Bytes::from_owner(id), done.value, head],
+        placeholders: D::PLACEHOLDERS,
+        literal: D::literal,
+    }
 }

@@ -18,16 +18,26 @@ pub(super) trait Pending<T, E = sqlx::Error>: Future<Output = Result<T, E>> + Se
 
 impl<T, E, F: Future<Output = Result<T, E>> + Send> Pending<T, E> for F {}
 
-pub(super) trait Driver: Database {
+pub(super) trait SqlDriver: Database {
     /// Reads to the end, since an error in committing comes after the rows.
-    fn run(connection: &mut Self::Connection, query: Query<'_>) -> impl Pending<Reply>;
+    fn run(connection: &mut Self::Connection, query: Query<'_>) -> impl Pending<SqlReply>;
 
     /// Sends several statements in one round trip. The first error stops them.
     fn script(connection: &mut Self::Connection, sql: SqlStr) -> impl Pending<(), Halt>;
 
-    /// How many transactions and savepoints sqlx believes to be open.
+    /// How many transactions and savepoints sqlx counts as open.
     fn depth(connection: &Self::Connection) -> usize {
         Self::TransactionManager::get_transaction_depth(connection)
+    }
+
+    /// Rolls back every transaction and savepoint that sqlx counts as open.
+    fn unwind(connection: &mut Self::Connection) -> impl Pending<()> {
+        async {
+            for _ in 0..Self::depth(connection) {
+                Self::TransactionManager::rollback(connection).await?;
+            }
+            Ok(())
+        }
     }
 }
 
@@ -70,8 +80,8 @@ pub(super) fn ttl(write: &Write) -> i64 {
 }
 
 #[derive(Default)]
-pub(super) struct Reply {
-    pub(super) rows: Vec<Row>,
+pub(super) struct SqlReply {
+    pub(super) rows: Vec<StoredRow>,
     /// How many rows a write changed.
     pub(super) changed: u64,
 }
@@ -79,13 +89,13 @@ pub(super) struct Reply {
 /// A row as it is stored, which may have expired. A statement gives `id`, or `value` and
 /// `millis_left`, or all three.
 #[derive(Default)]
-pub(super) struct Row {
+pub(super) struct StoredRow {
     pub(super) id: Vec<u8>,
     pub(super) value: Option<Vec<u8>>,
     pub(super) millis_left: i64,
 }
 
-impl Row {
+impl StoredRow {
     pub(super) fn live(self) -> Option<Entry> {
         let left = u64::try_from(self.millis_left).ok().filter(|&left| left > 0)?;
         Some(Entry::new(self.value?.into(), Duration::from_millis(left)))
@@ -111,10 +121,10 @@ macro_rules! driver {
         const _: () = {
             use futures_util::TryStreamExt;
             use sqlx::{Either, Executor, Row as _, SqlStr};
-            use $crate::store::sql::driver::{Arg, Driver, Halt, Query, Reply, Row};
+            use $crate::store::sql::driver::{Arg, Halt, Query, SqlDriver, SqlReply, StoredRow};
 
-            fn decode(row: &<$database as sqlx::Database>::Row) -> sqlx::Result<Row> {
-                let (mut decoded, first) = (Row::default(), row.len() % 2);
+            fn decode(row: &<$database as sqlx::Database>::Row) -> sqlx::Result<StoredRow> {
+                let (mut decoded, first) = (StoredRow::default(), row.len() % 2);
                 if first == 1 {
                     decoded.id = row.try_get(0)?;
                 }
@@ -125,17 +135,18 @@ macro_rules! driver {
                 Ok(decoded)
             }
 
-            impl Driver for $database {
+            impl SqlDriver for $database {
                 async fn run(
                     connection: &mut Self::Connection,
                     Query { sql, args, is_kept }: Query<'_>,
-                ) -> sqlx::Result<Reply> {
+                ) -> sqlx::Result<SqlReply> {
                     let query = sqlx::query(sql.clone()).persistent(is_kept);
                     let query = args.iter().fold(query, |query, arg| match *arg {
                         Arg::Bytes(bytes) => query.bind(bytes),
                         Arg::Int(int) => query.bind(int),
                     });
-                    let (mut results, mut reply) = (connection.fetch_many(query), Reply::default());
+                    let (mut results, mut reply) =
+                        (connection.fetch_many(query), SqlReply::default());
                     while let Some(result) = results.try_next().await? {
                         match result {
                             Either::Left(end) => reply.changed += end.rows_affected(),

@@ -1,6 +1,6 @@
 //! What a driver's error says about a write.
 
-use super::table::Table;
+use super::table::TableName;
 use crate::store::{StoreError, StoreErrorKind};
 
 /// The meaning of an error. All but `Unknown` say that the statement changed nothing.
@@ -11,7 +11,7 @@ pub(super) enum Fault {
     /// The transaction was rolled back or aborted before this statement.
     TransactionGone,
     MissingTable,
-    MissingRight,
+    MissingPrivilege,
     /// The server takes no writes, as after a failover has demoted it.
     ReadOnly,
     Full,
@@ -20,35 +20,35 @@ pub(super) enum Fault {
 }
 
 pub(super) const TRANSACTION_GONE: &str = "the database rolled the transaction back, and the \
-    handler went on: it must return the error of a deadlock or a failed statement, and on \
+    handler continued: it must return the error of a deadlock or a failed statement, and on \
     PostgreSQL it must not `RESET ALL`";
 
 impl Fault {
     /// The error of a statement that was sent to the database called `name`.
-    pub(super) fn error(self, name: &str, table: &Table, source: sqlx::Error) -> StoreError {
+    pub(super) fn error(self, name: &str, table: &TableName, source: sqlx::Error) -> StoreError {
         use StoreErrorKind::{Full, Refused, Uncertain};
         let (kind, message) = match self {
             Self::Conflict => (Refused, format!("{name} met a conflict with another transaction")),
             Self::TransactionGone => (Refused, TRANSACTION_GONE.to_owned()),
             Self::MissingTable => {
-                let cure = "call the store's `migrate()` at start-up, or apply its `schema()`";
-                (Refused, format!("{name} has no table `{table}`: {cure}"))
+                let fix = "call the store's `migrate()` at start-up, or apply its `schema()`";
+                (Refused, format!("{name} has no table `{table}`: {fix}"))
             }
-            Self::MissingRight => {
-                (Refused, format!("the {name} user lacks a right: {}", grant(table)))
+            Self::MissingPrivilege => {
+                (Refused, format!("the {name} user lacks a privilege: {}", grant(table)))
             }
             Self::ReadOnly => {
-                (Refused, format!("{name} is read-only: point the pool at one that takes writes"))
+                (Refused, format!("{name} is read-only: point the pool at the primary"))
             }
             Self::Full => (Full, format!("{name} has no room for the record")),
-            Self::Rejected => (Refused, format!("{name} turned the statement down")),
+            Self::Rejected => (Refused, format!("{name} rejected the statement")),
             Self::Unknown => (Uncertain, format!("a call to {name} failed")),
         };
         StoreError::with_source(kind, message, source)
     }
 }
 
-/// The cure for a missing right.
-pub(super) fn grant(table: &Table) -> String {
-    format!("run `GRANT SELECT, INSERT, UPDATE, DELETE ON {table} TO` this user")
+/// The fix for a missing privilege.
+pub(super) fn grant(table: &TableName) -> String {
+    format!("grant this user SELECT, INSERT, UPDATE and DELETE on `{table}`")
 }

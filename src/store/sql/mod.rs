@@ -1,27 +1,23 @@
 //! The SQL stores, written once over a [`Dialect`](dialect::Dialect).
 
 mod acquire;
-mod backoff;
 mod batch;
 mod dialect;
 mod driver;
 mod failure;
-mod insert;
 mod migrate;
 #[cfg(feature = "mysql")]
 mod mysql;
 mod pool;
 #[cfg(feature = "postgres")]
 mod postgres;
-mod public;
 mod purge;
 mod records;
 mod scan;
-mod session;
 #[cfg(feature = "sqlite")]
 mod sqlite;
+mod store;
 mod table;
-mod transacting;
 mod transaction;
 
 #[cfg(feature = "mysql")]

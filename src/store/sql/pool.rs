@@ -11,8 +11,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::acquire::{Acquirer, finish};
-use super::dialect::Dialect;
-use super::driver::{Arg, Query, Reply};
+use super::dialect::{Commits, Dialect};
+use super::driver::{Arg, Query, SqlReply};
 use super::failure::Fault;
 use crate::RecordId;
 use crate::store::{StoreError, StoreErrorKind};
@@ -55,31 +55,50 @@ impl<D: Dialect> SharedPool<D> {
         &self.pool
     }
 
+    /// A connection for short statements, with no transaction open.
     pub(super) async fn reader(&self) -> Result<Borrowed<D>, StoreError> {
-        if let Some(mut borrowed) = self.handed_on.lock().pop() {
-            borrowed.taint();
-            return Ok(borrowed);
+        match self.take_handed_on() {
+            Some(connection) => Ok(connection),
+            None => self.borrow().await.map_err(unreachable::<D>),
         }
-        self.borrow().await.map_err(|error| {
-            let message = format!("cannot get a connection to {}", D::NAME);
-            StoreError::with_source(StoreErrorKind::Refused, message, error)
-        })
+    }
+
+    /// A connection on which to begin a transaction. To save a round trip it may not have been
+    /// reset, since the statement that begins the transaction does that.
+    pub(super) async fn for_transaction(&self) -> Result<Borrowed<D>, StoreError> {
+        let (false, Some(&keeps_statements)) = (D::IS_EMBEDDED, self.keeps_statements.get()) else {
+            return self.writer().await;
+        };
+        if let Some(connection) = self.take_handed_on() {
+            return Ok(connection);
+        }
+        let connection = self.acquirer.acquire(&self.pool).await.map_err(unreachable::<D>)?;
+        Ok(Borrowed::new(connection, keeps_statements))
+    }
+
+    fn take_handed_on(&self) -> Option<Borrowed<D>> {
+        let mut connection = self.handed_on.lock().pop()?;
+        connection.taint();
+        Some(connection)
     }
 
     async fn borrow(&self) -> sqlx::Result<Borrowed<D>> {
-        let mut connection = self.acquirer.acquire(&self.pool).await?;
-        if self.keeps_statements.get().is_none() {
-            let answer = Arc::clone(&self.keeps_statements);
-            connection = finish(async move {
-                let keeps_statements = D::keeps_statements(&mut connection).await?;
-                answer.get_or_init(|| keeps_statements);
-                Ok::<_, sqlx::Error>(connection)
-            })
-            .await?;
-        }
-        let keeps_statements = self.keeps_statements.get() == Some(&true);
-        // An embedded database is left in order by a dropped call, and may live in its connection.
-        Ok(Borrowed { connection, keeps_statements, is_reusable: D::IS_EMBEDDED, _writer: None })
+        let mut borrowed = Borrowed::new(self.acquirer.acquire(&self.pool).await?, false);
+        let known = Arc::clone(&self.keeps_statements);
+        let mut borrowed = finish(async move {
+            borrowed.reset().await?;
+            if known.get().is_none() {
+                let keeps_statements = D::keeps_statements(&mut borrowed).await?;
+                known.get_or_init(|| keeps_statements);
+            }
+            borrowed.keeps_statements = known.get() == Some(&true);
+            // If the caller has left, the connection goes back to the pool.
+            borrowed.is_reusable = true;
+            Ok::<_, sqlx::Error>(borrowed)
+        })
+        .await?;
+        borrowed.is_reusable = D::IS_EMBEDDED;
+        Ok(borrowed)
     }
 
     pub(super) async fn writer(&self) -> Result<Borrowed<D>, StoreError> {
@@ -106,9 +125,9 @@ impl<D: Dialect> SharedPool<D> {
     }
 
     /// Waits for a turn to run a transaction on `id`, which counts as open from now on.
-    pub(super) async fn turn(self: &Arc<Self>, id: RecordId) -> Result<Turn<D>, StoreError> {
+    pub(super) async fn turn(self: &Arc<Self>, id: RecordId) -> Result<OpenRecord<D>, StoreError> {
         *self.open.lock().entry(id).or_default() += 1;
-        let mut turn = Turn { pool: Arc::clone(self), id, _permit: None };
+        let mut turn = OpenRecord { pool: Arc::clone(self), id, _permit: None };
         let permit = Arc::clone(&self.transactions).acquire_owned();
         let permit = timeout(self.pool.options().get_acquire_timeout(), permit).await;
         let permit = permit.map_err(|elapsed| {
@@ -125,6 +144,11 @@ impl<D: Dialect> SharedPool<D> {
     }
 }
 
+fn unreachable<D: Dialect>(error: sqlx::Error) -> StoreError {
+    let message = format!("cannot get a connection to {}", D::NAME);
+    StoreError::with_source(StoreErrorKind::Refused, message, error)
+}
+
 /// Gives back one connection that was handed on, even if its task is never run.
 struct Leftover<D: Dialect>(Arc<SharedPool<D>>);
 
@@ -135,13 +159,13 @@ impl<D: Dialect> Drop for Leftover<D> {
     }
 }
 
-pub(super) struct Turn<D: Dialect> {
+pub(super) struct OpenRecord<D: Dialect> {
     pool: Arc<SharedPool<D>>,
     id: RecordId,
     _permit: Option<OwnedSemaphorePermit>,
 }
 
-impl<D: Dialect> Drop for Turn<D> {
+impl<D: Dialect> Drop for OpenRecord<D> {
     fn drop(&mut self) {
         if let Entry::Occupied(mut count) = self.pool.open.lock().entry(self.id) {
             *count.get_mut() -= 1;
@@ -159,15 +183,41 @@ impl<D: Dialect> Drop for Turn<D> {
 pub(super) struct Borrowed<D: Dialect> {
     connection: PoolConnection<D>,
     keeps_statements: bool,
+    commits: Commits,
     is_reusable: bool,
     _writer: Option<OwnedSemaphorePermit>,
 }
 
 impl<D: Dialect> Borrowed<D> {
-    /// Runs one statement, which commits by itself.
-    pub(super) async fn run(&mut self, sql: &SqlStr, args: &[Arg<'_>]) -> sqlx::Result<Reply> {
-        let query = Query { sql, args, is_kept: self.keeps_statements };
-        D::run_alone(&mut self.connection, query).await
+    fn new(connection: PoolConnection<D>, keeps_statements: bool) -> Self {
+        // An embedded database is left in order by a dropped call, and may live in its connection.
+        let (commits, is_reusable) = (Commits::Explicitly, D::IS_EMBEDDED);
+        Self { connection, keeps_statements, commits, is_reusable, _writer: None }
+    }
+
+    /// Makes the connection fit for [`run`](Self::run), whatever state it is in.
+    pub(super) async fn reset(&mut self) -> sqlx::Result<()> {
+        D::unwind(&mut self.connection).await?;
+        self.commits = D::reset(&mut self.connection).await?;
+        Ok(())
+    }
+
+    /// Runs one statement, and commits it.
+    pub(super) async fn run(&mut self, sql: &SqlStr, args: &[Arg<'_>]) -> sqlx::Result<SqlReply> {
+        self.run_query(Query { sql, args, is_kept: self.keeps_statements }).await
+    }
+
+    /// As [`run`](Self::run), for a statement that is not worth keeping prepared.
+    pub(super) async fn run_once(&mut self, sql: &SqlStr) -> sqlx::Result<SqlReply> {
+        self.run_query(Query { sql, args: &[], is_kept: false }).await
+    }
+
+    async fn run_query(&mut self, query: Query<'_>) -> sqlx::Result<SqlReply> {
+        if self.commits == Commits::Automatically && self.keeps_statements {
+            D::run(&mut self.connection, query).await
+        } else {
+            D::run_and_commit(&mut self.connection, query).await
+        }
     }
 
     pub(super) fn keeps_statements(&self) -> bool {

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::dialect::Dialect;
 use super::driver::Arg;
 use super::pool::SharedPool;
-use super::table::Table;
+use super::table::TableName;
 use crate::store::StoreError;
 use crate::upkeep::Upkeep;
 
@@ -22,13 +22,13 @@ const LONGEST_REST: Duration = Duration::from_secs(30);
 /// The purge of one table. It runs until this is dropped or the pool is closed.
 pub(super) struct Purge<D: Dialect> {
     pool: Arc<SharedPool<D>>,
-    table: Table,
+    table: TableName,
     sql: SqlStr,
     task: Upkeep,
 }
 
 impl<D: Dialect> Purge<D> {
-    pub(super) fn new(pool: Arc<SharedPool<D>>, table: Table, sql: SqlStr) -> Arc<Self> {
+    pub(super) fn new(pool: Arc<SharedPool<D>>, table: TableName, sql: SqlStr) -> Arc<Self> {
         Arc::new(Self { pool, table, sql, task: Upkeep::default() })
     }
 
@@ -38,7 +38,12 @@ impl<D: Dialect> Purge<D> {
 
     async fn delete_batch(&self) -> Result<u64, StoreError> {
         let mut connection = self.pool.writer().await?;
-        let result = connection.run(&self.sql, &[Arg::Int(BATCH.into())]).await;
+        let mut result = connection.run(&self.sql, &[Arg::Int(BATCH.into())]).await;
+        if let Ok(listed) = &result
+            && let Some(delete) = D::delete_listed(&self.table, &listed.rows)
+        {
+            result = connection.run_once(&delete).await;
+        }
         connection.give_back_after(&result);
         Ok(D::unless_conflict(&self.table, result)?.map_or(0, |reply| reply.changed))
     }

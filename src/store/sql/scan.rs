@@ -9,7 +9,7 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::dialect::{Dialect, Statements};
-use super::driver::{Arg, Row};
+use super::driver::{Arg, StoredRow};
 use super::pool::Borrowed;
 use crate::RecordId;
 use crate::store::{Page, Scan, StoreError, StoreErrorKind};
@@ -30,13 +30,13 @@ const LONGEST_LISTED: u16 = 4096;
 const MOST_LONG_VALUES: usize = 8;
 const MOST_LONG_BYTES: usize = 1 << 20;
 
-pub(super) struct Scanner {
+pub(super) struct PageSizer {
     /// How many rows a page examines. Most databases read a whole value to look at its start, so
     /// the time that a row takes depends on the size of the stored responses.
     rows: AtomicU32,
 }
 
-impl Scanner {
+impl PageSizer {
     pub(super) fn new() -> Self {
         Self { rows: AtomicU32::new(FIRST_ROWS) }
     }
@@ -87,7 +87,7 @@ pub(super) async fn examine<D: Dialect>(
             row.live()
         } else {
             let mut read = connection.run(&sql.read, &[Arg::Bytes(&id)]).await?;
-            let entry = read.rows.pop().and_then(Row::live);
+            let entry = read.rows.pop().and_then(StoredRow::live);
             long_values += 1;
             long_bytes += entry.as_ref().map_or(0, |entry| entry.value.len());
             entry
@@ -124,7 +124,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_retry_of_a_page_that_timed_out_asks_for_less() {
-        let (scanner, mut in_time) = (Scanner::new(), Vec::new());
+        let (scanner, mut in_time) = (PageSizer::new(), Vec::new());
         let examine = |rows: u32| {
             finish(async move {
                 sleep(Duration::from_millis(rows.into())).await;

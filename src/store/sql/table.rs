@@ -8,9 +8,9 @@ const MAX_LEN: usize = 48;
 
 /// A name that means the same on every database, and needs no escaping inside quotes.
 #[derive(Clone, Debug)]
-pub(super) struct Table(Box<str>);
+pub(super) struct TableName(Box<str>);
 
-impl Table {
+impl TableName {
     pub(super) fn new(name: &str) -> Result<Self, TableNameError> {
         let is_valid = name.len() <= MAX_LEN
             && name.starts_with(|first: char| first.is_ascii_lowercase() || first == '_')
@@ -26,13 +26,13 @@ impl Table {
     }
 }
 
-impl Default for Table {
+impl Default for TableName {
     fn default() -> Self {
         Self(DEFAULT.into())
     }
 }
 
-impl fmt::Display for Table {
+impl fmt::Display for TableName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }

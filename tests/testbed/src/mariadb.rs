@@ -17,28 +17,35 @@ pub struct MariaDb {
     program: PathBuf,
     is_mysql: bool,
     has_accounts: bool,
+    options: Vec<String>,
     port: u16,
 }
 
 impl MariaDb {
     /// Starts a server with one empty database.
     pub async fn start() -> Self {
-        Self::create(false).await
+        Self::create(false, &[]).await
     }
 
-    /// As [`start`](Self::start), but users can be created, and their rights count.
+    /// As [`start`](Self::start), but users can be created, and their privileges count.
     pub async fn start_with_accounts() -> Self {
-        Self::create(true).await
+        Self::create(true, &[]).await
     }
 
-    async fn create(has_accounts: bool) -> Self {
+    /// As [`start_with_accounts`](Self::start_with_accounts), with more command-line options.
+    pub async fn start_with_options(options: &[&str]) -> Self {
+        Self::create(true, options).await
+    }
+
+    async fn create(has_accounts: bool, options: &[&str]) -> Self {
         let program = program();
         let version = Command::new(&program).arg("--version").output().unwrap_or_else(|error| {
             panic!("cannot start {program:?}; scripts/test installs it: {error}")
         });
         let is_mysql = !String::from_utf8_lossy(&version.stdout).contains("MariaDB");
         let (server, has_accounts) = (SqlServer::new("KILL"), has_accounts || is_mysql);
-        let mut this = Self { server, program, is_mysql, has_accounts, port: 0 };
+        let options = options.iter().map(ToString::to_string).collect();
+        let mut this = Self { server, program, is_mysql, has_accounts, options, port: 0 };
         std::fs::create_dir(this.server.directory().join("data")).expect("a data directory");
         if is_mysql {
             let mut initialize = this.command();
@@ -89,7 +96,7 @@ impl MariaDb {
         self.kill();
         let mut command = self.command();
         command.args(["--bind-address=127.0.0.1", "--skip-name-resolve", "--max-connections=500"]);
-        command.arg(format!("--port={}", self.port));
+        command.arg(format!("--port={}", self.port)).args(&self.options);
         if self.is_mysql {
             let accounts = self.server.directory().join("accounts.sql");
             let sql = "CREATE USER IF NOT EXISTS root@'%';\nGRANT ALL ON *.* TO root@'%' WITH GRANT OPTION;\n";

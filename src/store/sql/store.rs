@@ -1,4 +1,4 @@
-//! The public face that the three stores share.
+//! The public type of each database, which one macro writes for all three.
 
 macro_rules! sql_store {
     ($(#[$doc:meta])* $store:ident, $database:ty) => {
@@ -7,7 +7,7 @@ macro_rules! sql_store {
         /// Clones share one count of open transactions, so make one store for a pool and clone
         /// it. Expired rows are purged in the background once the store is in use.
         #[derive(Clone)]
-        pub struct $store(std::sync::Arc<$crate::store::sql::records::Records<$database>>);
+        pub struct $store(std::sync::Arc<$crate::store::sql::records::SqlRecords<$database>>);
 
         const _: () = {
             use std::fmt;
@@ -16,25 +16,25 @@ macro_rules! sql_store {
             use bytes::Bytes;
             use $crate::RecordId;
             use $crate::store::sql::pool::SharedPool;
-            use $crate::store::sql::records::Records;
-            use $crate::store::sql::table::{Table, TableNameError};
+            use $crate::store::sql::records::SqlRecords;
+            use $crate::store::sql::table::{TableName, TableNameError};
             use $crate::store::transaction::{Begun, Transactions, Transactor};
             use $crate::store::{Entry, Page, Scan, Store, StoreError, StoreFuture, Write, Written};
 
             impl $store {
                 /// A store in the table `tower_once` of the pool's database.
                 pub fn new(pool: sqlx::Pool<$database>) -> Self {
-                    Self(Records::new(Arc::new(SharedPool::new(pool)), Table::default()))
+                    Self(SqlRecords::new(Arc::new(SharedPool::new(pool)), TableName::default()))
                 }
 
-                /// Uses another table.
+                /// Keeps the records in the table `name` instead.
                 ///
                 /// # Errors
                 ///
-                /// Unless `name` is 1 to 48 lower-case ASCII letters, digits and underscores,
-                /// not starting with a digit, `pg_` or `sqlite_`.
+                /// If the name is invalid. It must have 1 to 48 lower-case ASCII letters, digits and
+                /// underscores, and must not start with a digit, `pg_` or `sqlite_`.
                 pub fn with_table(self, name: &str) -> Result<Self, TableNameError> {
-                    Ok(Self(Records::new(Arc::clone(&self.0.pool), Table::new(name)?)))
+                    Ok(Self(SqlRecords::new(Arc::clone(&self.0.pool), TableName::new(name)?)))
                 }
 
                 /// The SQL that creates this store's table, for a migration tool of your own.
@@ -47,7 +47,7 @@ macro_rules! sql_store {
                 ///
                 /// # Errors
                 ///
-                /// If the database cannot be reached or is read-only, or the user lacks a right.
+                /// If the database cannot be reached or is read-only, or the user lacks a privilege.
                 pub async fn migrate(&self) -> Result<(), StoreError> {
                     self.0.migrate().await
                 }
@@ -93,7 +93,7 @@ macro_rules! sql_store {
                 }
 
                 fn recall(&self, claim: &Write) -> bool {
-                    self.0.claims.leave(claim)
+                    self.0.batcher.recall(claim)
                 }
 
                 fn connection_type(&self) -> std::any::TypeId {
