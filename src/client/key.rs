@@ -1,4 +1,4 @@
-//! Giving requests their keys.
+//! Adds idempotency keys to requests.
 
 use std::task::{Context, Poll};
 
@@ -6,12 +6,32 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Request};
 use tower_layer::Layer;
 use tower_service::Service;
 
-use crate::request::key::DEFAULT_HEADER;
+/// Where a request carries its idempotency key.
+#[derive(Clone, Debug)]
+pub(super) enum KeyHeader {
+    /// `Idempotency-Key`, or else `X-Idempotency-Key`, as the server reads them by default.
+    Standard,
+    Only(HeaderName),
+}
 
-/// A new key: 128 random bits as 32 hexadecimal digits.
+impl KeyHeader {
+    fn name(&self) -> HeaderName {
+        match self {
+            Self::Standard => HeaderName::from_static("idempotency-key"),
+            Self::Only(name) => name.clone(),
+        }
+    }
+
+    pub(super) fn is_in(&self, headers: &HeaderMap) -> bool {
+        headers.contains_key(self.name())
+            || (matches!(self, Self::Standard) && headers.contains_key("x-idempotency-key"))
+    }
+}
+
+/// Makes a new idempotency key: 128 random bits, written as 32 hexadecimal digits.
 ///
-/// Set it on the request yourself if you may have to send that request again later, such as after
-/// a restart.
+/// If you may have to send a request again later, such as after a restart, save this key and set
+/// the header yourself.
 pub fn new_key() -> HeaderValue {
     key_between("")
 }
@@ -22,38 +42,43 @@ fn key_between(quote: &str) -> HeaderValue {
         .expect("hexadecimal digits are a valid header value")
 }
 
-/// Gives an unsafe request, such as a POST, a [random key](new_key) if it has none.
+/// Adds a [random idempotency key](new_key) to each request that can change something, such as a
+/// POST, PUT, PATCH or DELETE.
+///
+/// A request that already has `Idempotency-Key` or `X-Idempotency-Key` is left as it is.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct KeyLayer {
-    header: HeaderName,
+    pub(super) header: KeyHeader,
     is_quoted: bool,
 }
 
 impl KeyLayer {
-    /// A layer that sets `Idempotency-Key`.
+    /// Creates a layer that sets `Idempotency-Key`.
     pub fn new() -> Self {
-        Self { header: DEFAULT_HEADER, is_quoted: false }
+        Self { header: KeyHeader::Standard, is_quoted: false }
     }
 
-    /// The header that carries the key. Give [`RetryPolicy`](super::RetryPolicy) the same one.
+    /// Puts the key in this header, and looks for an existing key in no other header. Give
+    /// [`RetryPolicy::key_header`](super::RetryPolicy::key_header) the same name.
     pub fn key_header(mut self, name: HeaderName) -> Self {
-        self.header = name;
+        self.header = KeyHeader::Only(name);
         self
     }
 
-    /// Puts the keys in double quotes, for a server that insists on the IETF draft's syntax. They
-    /// are bare by default, as most APIs expect. `OnceLayer` takes both for the same key.
+    /// Puts each key in double quotes, for a server that requires the syntax of the IETF draft.
+    ///
+    /// By default a key has no quotes, as most APIs expect. `OnceLayer` accepts both forms.
     pub fn quoted(mut self) -> Self {
         self.is_quoted = true;
         self
     }
 
     pub(super) fn add_key(&self, method: &Method, headers: &mut HeaderMap) {
-        if !method.is_safe() && !headers.contains_key(&self.header) {
-            // Fails only for a map that is full. The request then has no key, and is not retried.
-            let _ = headers
-                .try_insert(&self.header, key_between(if self.is_quoted { "\"" } else { "" }));
+        if !method.is_safe() && !self.header.is_in(headers) {
+            let key = key_between(if self.is_quoted { "\"" } else { "" });
+            // This fails only if the map is full. The request then has no key, and is not retried.
+            let _ = headers.try_insert(self.header.name(), key);
         }
     }
 }
@@ -72,7 +97,7 @@ impl<S> Layer<S> for KeyLayer {
     }
 }
 
-/// The service that [`KeyLayer`] makes.
+/// The service that [`KeyLayer`] creates.
 #[derive(Clone, Debug)]
 pub struct KeyService<S> {
     keys: KeyLayer,

@@ -1,7 +1,10 @@
-//! The client's half: a key on every unsafe request, and retries that know the server's refusals.
+//! Idempotency keys and safe retries for HTTP clients.
 //!
-//! Put [`KeyLayer`] outside the retries, so that every attempt carries the same key. Use the two
-//! only with a server that honours the key: any other runs each attempt.
+//! [`KeyLayer`] adds a key to each request that can change something. [`RetryPolicy`] sends the
+//! request again when that is safe and may help. Put `KeyLayer` outside the retries, so that every
+//! attempt carries the same key.
+//!
+//! Use them only with a server that supports idempotency keys. Any other server runs every attempt.
 //!
 //! ```
 //! use bytes::Bytes;

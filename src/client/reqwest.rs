@@ -1,19 +1,25 @@
-//! Keys and retries for `reqwest`.
+//! Idempotency keys and retries for `reqwest`.
+
+use std::error::Error as StdError;
+use std::io::{self, ErrorKind};
+use std::iter::successors;
 
 use http::Extensions;
-use reqwest_middleware::reqwest::{Request, Response};
+use reqwest_middleware::reqwest::{self, Request, Response};
 use reqwest_middleware::{Error, Middleware, Next};
-use tokio::time::sleep;
+use tokio::time::{error::Elapsed, sleep};
 
-use super::{KeyLayer, RetryPolicy};
+use super::key::KeyLayer;
+use super::retry::RetryPolicy;
 
 /// A middleware for `reqwest-middleware` 0.5 that does the work of both [`KeyLayer`] and
-/// [`RetryPolicy`]. Use it in place of `reqwest-retry`, not beside it.
+/// [`RetryPolicy`]. Use it instead of `reqwest-retry`. It needs the feature `reqwest`.
 ///
-/// Needs the feature `reqwest`.
+/// An error is retried only if a network failure or a timeout caused it. Any other error, such as a
+/// bad URL or another middleware's failure to sign the request, goes to the caller at once.
 ///
-/// A request whose body is a stream gets a key, but is sent once. Only a response's head is judged,
-/// so an error in reading its body reaches the caller.
+/// A request whose body is a stream gets a key, but is sent only once. The middleware returns when
+/// a response's headers arrive, so an error while you read the body is not retried.
 ///
 /// ```
 /// use std::time::Duration;
@@ -34,12 +40,14 @@ pub struct ReqwestMiddleware {
 }
 
 impl ReqwestMiddleware {
-    /// Retries by `policy`, and puts the keys in its `key_header`.
+    /// Creates a middleware that retries as `policy` says, and uses the policy's `key_header`.
     pub fn new(policy: RetryPolicy) -> Self {
-        Self { keys: KeyLayer::new().key_header(policy.key_header.clone()), policy }
+        let mut keys = KeyLayer::new();
+        keys.header = policy.key_header.clone();
+        Self { keys, policy }
     }
 
-    /// Puts the keys in double quotes, as [`KeyLayer::quoted`] does.
+    /// Puts each key in double quotes, as [`KeyLayer::quoted`] does.
     pub fn quoted(self) -> Self {
         Self { keys: self.keys.quoted(), ..self }
     }
@@ -61,9 +69,8 @@ impl Middleware for ReqwestMiddleware {
             let result = next.clone().run(request, extensions).await;
             let pause = match &result {
                 Ok(response) => policy.pause(Some((response.status(), response.headers()))),
-                // A bad URL or a loop of redirects would be the same every time.
-                Err(error) if error.is_builder() || error.is_redirect() => None,
-                Err(_) => policy.pause(None),
+                Err(error) if is_transient(error) => policy.pause(None),
+                Err(_) => None,
             };
             let Some((spare, pause)) = spare.zip(pause) else {
                 return result;
@@ -72,5 +79,36 @@ impl Middleware for ReqwestMiddleware {
             sleep(pause).await;
             request = spare;
         }
+    }
+}
+
+/// Another middleware may have wrapped a network error in its own, so every cause is examined.
+fn is_transient(error: &Error) -> bool {
+    let outermost: &(dyn StdError + 'static) = match error {
+        Error::Reqwest(error) => error,
+        Error::Middleware(error) => error.as_ref(),
+    };
+    successors(Some(outermost), |&cause| cause.source()).any(|cause| {
+        // `source` skips the error that this type holds.
+        cause.downcast_ref().is_some_and(is_transient) || is_network_failure(cause)
+    })
+}
+
+fn is_network_failure(error: &(dyn StdError + 'static)) -> bool {
+    use ErrorKind::*;
+    if let Some(error) = error.downcast_ref::<reqwest::Error>() {
+        error.is_request() || error.is_body() || error.is_timeout()
+    } else if let Some(error) = error.downcast_ref::<io::Error>() {
+        matches!(
+            error.kind(),
+            ConnectionRefused
+                | ConnectionReset
+                | ConnectionAborted
+                | BrokenPipe
+                | UnexpectedEof
+                | TimedOut
+        )
+    } else {
+        error.is::<Elapsed>()
     }
 }

@@ -1,4 +1,4 @@
-//! Which attempts are worth repeating, and when.
+//! Decides whether to retry a request, and how long to wait first.
 
 use std::num::IntErrorKind;
 use std::time::{Duration, SystemTime};
@@ -8,31 +8,39 @@ use http::{HeaderMap, HeaderName, Method, Request, Response, StatusCode};
 use tokio::time::{Instant, Sleep, sleep};
 use tower::retry::Policy;
 
-use crate::request::key::DEFAULT_HEADER;
+use super::key::KeyHeader;
 use crate::{Rejection, RejectionKind};
 
-/// The refusals that pass by themselves, and soon.
+/// The refusals whose cause usually goes away within seconds.
 const TRANSIENT: [RejectionKind; 3] =
     [RejectionKind::InFlight, RejectionKind::Busy, RejectionKind::StoreUnavailable];
 
-/// Twice the server's default lease and grace. The count only bounds a very short backoff.
+/// The time is twice the server's default lease plus grace. The count matters only when the backoff
+/// is very short.
 const DEFAULT_LIMITS: (u32, Duration) = (100, Duration::from_mins(2));
 
-/// A policy for [`tower::retry`] that repeats a request only where that is safe and can help.
+/// A policy for [`tower::retry`] that sends a request again only when that is safe and may help.
 ///
-/// It retries any error of the inner service, such as a broken connection, and the refusals
-/// `in-flight`, `busy` and `store-unavailable`, and `in-doubt` where that has a `Retry-After`. It
-/// never retries another refusal, or an unsafe request that has no key.
+/// A request that can change something, such as a POST, is retried only if it has an idempotency
+/// key. The policy retries after:
 ///
-/// By default it goes on for two minutes or 100 retries, which outlasts the recovery from a
-/// server's crash. Then the caller gets the last attempt's result.
+/// - any error from the inner service, such as a broken connection or a timeout;
+/// - the refusals `in-flight`, `busy` and `store-unavailable`;
+/// - the refusal `in-doubt`, if it has a `Retry-After` header.
 ///
-/// The request's body must be `Clone`. Only the response's head is judged: to retry a body that
-/// breaks off, read it in a service inside the retries.
+/// Every other response goes to the caller, including a handler's own 503. The policy cannot tell
+/// one error from another, so put layers whose errors are permanent outside the retries.
+///
+/// By default the policy stops after two minutes or 100 retries, which gives a server time to
+/// recover from a crash. The caller then gets the result of the last attempt. An earlier attempt
+/// may still have taken effect.
+///
+/// The request's body must be `Clone`. The policy sees only the status and headers of a response.
+/// To retry when a response's body is cut short, read the body in a service inside the retries.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct RetryPolicy {
-    pub(super) key_header: HeaderName,
+    pub(super) key_header: KeyHeader,
     statuses: Vec<StatusCode>,
     max_retries: Option<u32>,
     deadline: Option<Duration>,
@@ -45,10 +53,10 @@ pub struct RetryPolicy {
 }
 
 impl RetryPolicy {
-    /// Starts with the default settings.
+    /// Creates a policy with the default settings.
     pub fn new() -> Self {
         Self {
-            key_header: DEFAULT_HEADER,
+            key_header: KeyHeader::Standard,
             statuses: Vec::new(),
             max_retries: None,
             deadline: None,
@@ -60,50 +68,54 @@ impl RetryPolicy {
         }
     }
 
-    /// The header that carries the key. The default is `Idempotency-Key`.
+    /// Looks for the idempotency key in this header only. By default the policy accepts
+    /// `Idempotency-Key` and `X-Idempotency-Key`.
     pub fn key_header(mut self, name: HeaderName) -> Self {
-        self.key_header = name;
+        self.key_header = KeyHeader::Only(name);
         self
     }
 
-    /// How many attempts may follow the first. It replaces the default limits.
+    /// Sets how many retries may follow the first attempt. This replaces both default limits.
     pub fn max_retries(mut self, retries: u32) -> Self {
         self.max_retries = Some(retries);
         self
     }
 
-    /// How long after the first attempt began another may begin. It replaces the default limits,
-    /// and with `max_retries` the first to be reached counts.
+    /// Sets how long to keep retrying, counted from the start of the first attempt. This replaces
+    /// both default limits. If you also set `max_retries`, the policy stops at whichever limit it
+    /// reaches first.
     ///
-    /// Keep it well above the server's `lease` and `grace` together. It does not cut an attempt
-    /// short, so give each one a timeout.
+    /// Keep the deadline well above the sum of the server's `lease` and `grace`. The deadline does
+    /// not cancel an attempt that has started, so give each attempt its own timeout.
     pub fn deadline(mut self, deadline: Duration) -> Self {
         self.deadline = Some(deadline);
         self
     }
 
-    /// The pause doubles from `first` up to `max`, and a random part of up to half is taken off
-    /// each. The defaults are 100 ms and 5 s.
+    /// Sets the pause between attempts. It starts at `first` and doubles until it reaches `max`.
+    /// The defaults are 100 ms and 5 s. Each pause is shortened at random by up to half.
     pub fn backoff(mut self, first: Duration, max: Duration) -> Self {
         self.backoff = first.min(max);
         self.max_backoff = max;
         self
     }
 
-    /// The most that a response's `Retry-After` adds to the pause. The default is 10 s.
+    /// Limits how much a response's `Retry-After` adds to the pause. The default is 10 s.
     pub fn max_retry_after(mut self, max: Duration) -> Self {
         self.max_retry_after = max;
         self
     }
 
-    /// Also retries responses with this status that are not refusals, such as the 502 and 504 by
-    /// which a gateway reports a broken connection. Call it once for each status.
+    /// Also retries responses with this status. Call it once for each status.
+    ///
+    /// Use it for 502, 503 and 504 if a gateway reports a lost connection that way. It does not
+    /// apply to refusals, which are retried according to their code.
     pub fn retry_status(mut self, status: StatusCode) -> Self {
         self.statuses.push(status);
         self
     }
 
-    /// Notes an attempt that is about to be sent, and says whether another could follow it.
+    /// Starts the clock at the first attempt. Returns whether a retry could follow this attempt.
     pub(super) fn begin(&mut self, method: &Method, headers: &HeaderMap) -> bool {
         if self.retries == 0 {
             self.began = Some(Instant::now());
@@ -112,7 +124,7 @@ impl RetryPolicy {
     }
 
     fn may_repeat(&self, method: &Method, headers: &HeaderMap) -> bool {
-        let is_harmless = method.is_safe() || headers.contains_key(&self.key_header);
+        let is_harmless = method.is_safe() || self.key_header.is_in(headers);
         is_harmless && self.retries < self.limits().0
     }
 
@@ -123,7 +135,7 @@ impl RetryPolicy {
             Some((_, headers)) => retry_after(headers).unwrap_or_default(),
             None => Duration::ZERO,
         };
-        // Added to what the server asks, or clients that it refused together would return together.
+        // The jitter is added to `Retry-After`, so that clients refused together do not retry together.
         let jittered = rand::random_range(self.backoff / 2..=self.backoff);
         let pause = asked.min(self.max_retry_after).saturating_add(jittered);
         self.backoff = self.backoff.saturating_mul(2).min(self.max_backoff);
@@ -132,7 +144,7 @@ impl RetryPolicy {
         (elapsed.saturating_add(pause) <= self.limits().1).then_some(pause)
     }
 
-    /// The most retries, and the deadline. A stated limit is not cut short by a default one.
+    /// The retry limit and the deadline. Setting either one turns both defaults off.
     fn limits(&self) -> (u32, Duration) {
         match (self.max_retries, self.deadline) {
             (None, None) => DEFAULT_LIMITS,
@@ -142,7 +154,7 @@ impl RetryPolicy {
 
     fn is_transient(&self, status: StatusCode, headers: &HeaderMap) -> bool {
         match headers.get(Rejection::CODE_HEADER) {
-            // The server asks for a retry where it may yet find out what happened.
+            // The server sends `Retry-After` only while it may still find out what happened.
             Some(code) if code == RejectionKind::InDoubt.code() => {
                 headers.contains_key(RETRY_AFTER)
             }

@@ -78,6 +78,14 @@ async fn a_lost_failure_ends_as_in_doubt_after_one_retry() {
 }
 
 #[tokio::test]
+async fn a_handlers_own_503_goes_to_the_caller() {
+    let (address, runs) = behind_proxy(StatusCode::SERVICE_UNAVAILABLE, 0, 0).await;
+    let attempts = Runs::default();
+    let response = pay(address, None, attempts.clone()).await.unwrap();
+    assert_eq!((response.status().as_u16(), attempts.count(), runs.count()), (503, 1, 1));
+}
+
+#[tokio::test]
 async fn a_body_that_breaks_off_fails_in_the_callers_hands_and_its_key_fetches_it_again() {
     let (address, runs) = behind_proxy(StatusCode::OK, 1, 1000).await;
     let attempts = Runs::default();

@@ -1,13 +1,16 @@
 //! The `reqwest` middleware against the real layer, over real connections.
 
+use std::future::pending;
+use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use anyhow::anyhow;
 use axum::{Router, routing};
 use http::{Extensions, HeaderMap, HeaderName, StatusCode};
 use http_body_util::Full;
 use reqwest_middleware::reqwest::{Body, Client, Request, Response};
-use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, Middleware, Next, Result};
+use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, Error, Middleware, Next, Result};
 use tower_once::client::{ReqwestMiddleware, RetryPolicy};
 
 use crate::examples::client::proxy;
@@ -91,6 +94,82 @@ async fn a_stream_has_a_key_but_is_sent_once_as_is_a_bad_url() {
 
     assert!(client.post(url.replace("http", "ftp")).send().await.unwrap_err().is_builder());
     assert_eq!(attempts.count(), 3);
+}
+
+#[tokio::test]
+async fn a_request_with_x_idempotency_key_is_retried_and_gets_no_second_key() {
+    let list_keys = routing::post(async |headers: HeaderMap| {
+        let names = headers.keys().map(HeaderName::as_str);
+        names.filter(|name| name.ends_with("key")).collect::<String>()
+    });
+    let (listener, address) = listen().await;
+    tokio::spawn(proxy::run(listener, serve(Router::new().route("/", list_keys)).await, 2, 0));
+    let (client, attempts) = client(ReqwestMiddleware::new(quick()));
+    let request = client.post(format!("http://{address}/")).header("x-idempotency-key", "mine");
+    let keys = request.send().await.unwrap().text().await.unwrap();
+    assert_eq!((&*keys, attempts.count()), ("x-idempotency-key", 3));
+}
+
+/// The ways in which a middleware inside ours can fail.
+#[derive(Clone, Copy, Debug)]
+enum Failing {
+    CannotSign,
+    LacksAFile,
+    RejectsTheStatus,
+    RejectsTheBody,
+    TimesOut,
+    ReadsTheBody,
+    AddsContext,
+}
+
+#[async_trait::async_trait]
+impl Middleware for Failing {
+    async fn handle(
+        &self,
+        request: Request,
+        more: &mut Extensions,
+        next: Next<'_>,
+    ) -> Result<Response> {
+        let response = next.run(request, more);
+        Err(match self {
+            Self::CannotSign => anyhow!("there is no signing key").into(),
+            Self::LacksAFile => Error::middleware(io::Error::from(io::ErrorKind::NotFound)),
+            Self::RejectsTheStatus => response.await?.error_for_status().unwrap_err().into(),
+            Self::RejectsTheBody => {
+                let body = response.await?.bytes().await?;
+                Error::middleware(serde_json::from_slice::<u8>(&body).unwrap_err())
+            }
+            Self::TimesOut => {
+                let silence = tokio::time::timeout(Duration::ZERO, pending::<()>());
+                Error::middleware(silence.await.unwrap_err())
+            }
+            Self::ReadsTheBody => response.await?.bytes().await.unwrap_err().into(),
+            Self::AddsContext => anyhow!(response.await.unwrap_err()).context("paying").into(),
+        })
+    }
+}
+
+#[tokio::test]
+async fn another_middlewares_error_is_retried_only_after_a_network_failure_or_a_timeout() {
+    // The proxy cuts its first `losses` responses off after `let_through` bytes.
+    for (failing, losses, let_through, expected_attempts) in [
+        (Failing::CannotSign, 0, 0, 1),
+        (Failing::LacksAFile, 0, 0, 1),
+        (Failing::RejectsTheStatus, 0, 0, 1),
+        (Failing::RejectsTheBody, 0, 0, 1),
+        (Failing::TimesOut, 0, 0, 3),
+        (Failing::ReadsTheBody, 3, 1000, 3),
+        (Failing::AddsContext, 3, 0, 3),
+    ] {
+        let forbid = routing::post(async || (StatusCode::FORBIDDEN, "x".repeat(100_000)));
+        let server = serve(Router::new().route("/", forbid)).await;
+        let (listener, address) = listen().await;
+        tokio::spawn(proxy::run(listener, server, losses, let_through));
+        let (client, attempts) = client(ReqwestMiddleware::new(quick().max_retries(2)));
+        let client = ClientBuilder::from_client(client).with(failing).build();
+        client.post(format!("http://{address}/")).send().await.unwrap_err();
+        assert_eq!(attempts.count(), expected_attempts, "{failing:?}");
+    }
 }
 
 #[cfg(feature = "redis")]

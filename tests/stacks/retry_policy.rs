@@ -116,6 +116,24 @@ async fn another_header_counts_only_if_both_know_it() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn x_idempotency_key_is_the_key_unless_a_header_is_named() {
+    let name = HeaderName::from_static("idempotency-key");
+    let named = || eight_retries().key_header(name.clone());
+    let own = || Request::post("/").header("X-Idempotency-Key", "mine").body(()).unwrap();
+    for (keys, policy, attempts, added_keys) in [
+        (KeyLayer::new(), eight_retries(), 9, 0),
+        (KeyLayer::new().key_header(name.clone()), named(), 9, 9),
+        (KeyLayer::new(), named(), 1, 0),
+    ] {
+        let server = Server::default();
+        let client = ServiceBuilder::new().layer(keys).retry(policy);
+        client.service(server.answering(BROKEN)).oneshot(own()).await.unwrap_err();
+        assert_eq!(server.keys("x-idempotency-key"), vec![Some("mine".to_owned()); attempts]);
+        assert_eq!(server.keys("idempotency-key").iter().flatten().count(), added_keys);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn only_passing_refusals_are_retried() {
     for (status, code, retries) in [
         (409, "in-flight", 8),
@@ -139,6 +157,7 @@ async fn only_passing_refusals_are_retried() {
 async fn other_responses_are_retried_only_by_choice() {
     for status in [200, 409, 500, 502, 503, 504] {
         assert!(pauses(eight_retries(), answer(status, &[])).await.is_empty());
+        assert!(pauses(eight_retries(), answer(status, &[("retry-after", "1")])).await.is_empty());
         let policy = eight_retries().retry_status(StatusCode::BAD_GATEWAY);
         assert_eq!(pauses(policy, answer(status, &[])).await.is_empty(), status != 502);
     }
