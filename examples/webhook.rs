@@ -1,5 +1,13 @@
 //! A webhook receiver that handles each event once, however often it is delivered.
 //!
+//! Senders identify an event in different ways, and there is a route for each way:
+//!
+//! | Route | The sender |
+//! |---|---|
+//! | `/messages` | puts the event's id in the `webhook-id` header |
+//! | `/events` | puts the event's id in the body's `id` |
+//! | `/updates` | has no event id, and `id` names the object that changed |
+//!
 //! ```sh
 //! export WEBHOOK_SECRET=$(openssl rand -hex 16)
 //! cargo run --example webhook &
@@ -8,6 +16,7 @@
 //! curl -i localhost:3000/events -H "x-timestamp: $now" -H "x-signature: $signature" --json "$event"
 //! ```
 
+use std::collections::BTreeMap;
 use std::env;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -21,21 +30,15 @@ use axum::{Json, Router, routing::post};
 use bytes::Bytes;
 use hmac::{Hmac, KeyInit, Mac};
 use http::{HeaderMap, StatusCode, request::Parts};
-use serde::Deserialize;
-use sha2::Sha256;
+use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
+use sha2::{Digest, Sha256};
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 use tower_once::{BoxError, Identity, OnceLayer, Payload, Scope, store::MemoryStore};
 
 /// A signature older than this is refused, so a copied delivery cannot outlive its record.
 const MAX_AGE: Duration = Duration::from_mins(5);
-
-#[derive(Deserialize)]
-struct Event {
-    id: String,
-    #[serde(rename = "type")]
-    kind: String,
-}
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
@@ -58,15 +61,18 @@ pub(crate) async fn serve(
 ) -> Result<(), BoxError> {
     let once = OnceLayer::builder(MemoryStore::new(), Scope::shared())
         .identity(Identity::Key)
-        .key_from(|_head, body| Some(serde_json::from_slice::<Event>(body).ok()?.id))
         // Senders change details between deliveries, such as a count of attempts.
         .payload(Payload::Ignore)
-        // Longer than the sender goes on trying.
+        // This must be longer than the sender keeps retrying.
         .retention(Duration::from_hours(7 * 24))
         .build()?;
+    let by_header = once.to_builder().key_header("webhook-id").build()?;
+    let by_id = once.to_builder().key_from(|_head, body| event_id(body)).build()?;
+    let by_digest = once.to_builder().key_from(|_head, body| update_digest(body)).build()?;
     let app = Router::new()
-        .route("/events", post(handle))
-        .route_layer(once.clone())
+        .route("/messages", post(handle).route_layer(by_header))
+        .route("/events", post(handle).route_layer(by_id))
+        .route("/updates", post(handle).route_layer(by_digest))
         // Outside the layer, or anyone who knows an event's id would get its stored response.
         .route_layer(from_fn_with_state(Hmac::new_from_slice(secret.as_bytes())?, verify))
         .with_state(handled);
@@ -75,9 +81,25 @@ pub(crate) async fn serve(
     Ok(timeout(Duration::from_secs(30), once.drain()).await?)
 }
 
-async fn handle(State(handled): State<Arc<AtomicUsize>>, Json(event): Json<Event>) -> String {
+/// The body's `id`, which may be a string or a number.
+fn event_id(body: &[u8]) -> Option<String> {
+    // `RawValue` keeps every digit. `Value` would round an id that does not fit in 64 bits.
+    let fields: BTreeMap<String, &RawValue> = serde_json::from_slice(body).ok()?;
+    let id = fields.get("id")?.get();
+    let is_number = id.starts_with(|first: char| first.is_ascii_digit() || first == '-');
+    if is_number { Some(id.to_owned()) } else { serde_json::from_str(id).ok() }
+}
+
+/// A digest of the body, without the fields that change from one delivery to the next.
+fn update_digest(body: &[u8]) -> Option<String> {
+    let mut fields: BTreeMap<String, &RawValue> = serde_json::from_slice(body).ok()?;
+    fields.remove("attempt");
+    Some(hex::encode(Sha256::digest(serde_json::to_vec(&fields).ok()?)))
+}
+
+async fn handle(State(handled): State<Arc<AtomicUsize>>, _event: Json<IgnoredAny>) -> String {
     let number = handled.fetch_add(1, Ordering::SeqCst) + 1;
-    tracing::info!(kind = ?event.kind, "handled an event");
+    tracing::info!(number, "handled an event");
     format!("event {number} handled\n")
 }
 
@@ -91,10 +113,18 @@ async fn verify(
     Ok(next.run(Request::from_parts(head, body.into())).await)
 }
 
-fn check_signature(mac: Hmac<Sha256>, headers: &HeaderMap, body: &[u8]) -> Option<()> {
+/// This sender signs `timestamp.body`, or `id.timestamp.body` if it sends `webhook-id`. Use your
+/// own sender's scheme instead.
+fn check_signature(mut mac: Hmac<Sha256>, headers: &HeaderMap, body: &[u8]) -> Option<()> {
     let timestamp = headers.get("x-timestamp")?.to_str().ok()?;
     let age = UNIX_EPOCH.elapsed().ok()?.abs_diff(Duration::from_secs(timestamp.parse().ok()?));
     let signature = hex::decode(headers.get("x-signature")?).ok()?;
+    if let Some(id) = headers.get("webhook-id") {
+        // Unless the id is signed, a copy of a delivery could run again under a new id. A dot in it
+        // would let the same signed text be split in another way.
+        let id = id.to_str().ok().filter(|id| !id.contains('.'))?;
+        mac = mac.chain_update(id).chain_update(".");
+    }
     let mac = mac.chain_update(timestamp).chain_update(".").chain_update(body);
     // `verify_slice` compares in constant time.
     mac.verify_slice(&signature).ok().filter(|()| age <= MAX_AGE)
