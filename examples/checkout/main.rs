@@ -1,7 +1,7 @@
 //! A small shop that shows form tokens and the per-user lock in a browser.
 //!
-//! Run `cargo run --example checkout`, and open the address that it prints. `PORT` picks the port
-//! (3000 by default, 0 for any free one), and `REDIS_URL` keeps the records in Redis.
+//! Run `cargo run --example checkout`, and open the URL that it prints. `PORT` picks the port
+//! (3000 by default, 0 for any free one), and `REDIS_URL` keeps the records and orders in Redis.
 
 mod shop;
 
@@ -10,7 +10,7 @@ use std::net::Ipv4Addr;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use shop::{Pace, Shop};
+use shop::{Ledger, Pace, Shop};
 use tokio::net::TcpListener;
 use tower_once::BoxError;
 use tower_once::store::{MemoryStore, RedisStore};
@@ -36,8 +36,10 @@ async fn serve() -> Result<(), BoxError> {
         None => 3000,
     };
     let shop = match setting("REDIS_URL")? {
-        Some(url) => Shop::new(RedisStore::connect(&url).await?, PACE)?,
-        None => Shop::new(MemoryStore::new(), PACE)?,
+        Some(url) => {
+            Shop::new(RedisStore::connect(&url).await?, Ledger::in_redis(&url).await?, PACE)?
+        }
+        None => Shop::new(MemoryStore::new(), Ledger::in_memory(), PACE)?,
     };
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
         .await

@@ -9,11 +9,11 @@ use http::{Request, StatusCode};
 use tower::ServiceExt;
 use tower_once::store::MemoryStore;
 
-use crate::shop::{Pace, Shop};
+use crate::shop::{Ledger, Pace, Shop};
 
 fn shop() -> Shop {
     let pace = Pace { delay: Duration::from_secs(1), cooldown: Duration::from_secs(30) };
-    Shop::new(MemoryStore::new(), pace).unwrap()
+    Shop::new(MemoryStore::new(), Ledger::in_memory(), pace).unwrap()
 }
 
 async fn post(shop: &Shop, path: &str, accept: &str, languages: &str) -> (Parts, String) {
@@ -44,7 +44,7 @@ async fn front_page(shop: &Shop) -> String {
 }
 
 async fn runs(shop: &Shop) -> usize {
-    front_page(shop).await.matches("<li>").count()
+    front_page(shop).await.matches("<li ").count()
 }
 
 fn order_form(token: &str, recipient: &str) -> String {
@@ -74,7 +74,7 @@ async fn a_page_is_in_the_most_preferred_language() {
         ("", "en"),
     ] {
         let (_, body) =
-            post(&shop(), "/orders", "application/xml;q=0.9, Text/HTML", languages).await;
+            post(&shop(), "/nowhere", "application/xml;q=0.9, Text/HTML", languages).await;
         assert!(body.contains(&format!(r#"<html lang="{expected}">"#)), "{languages}");
     }
 }
@@ -163,4 +163,22 @@ async fn the_forms_token_wins_over_a_key_that_the_browser_added() {
         assert!(page.contains("Order #1"));
     }
     assert_eq!(runs(&shop).await, 1);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_ledger_that_fails_leaves_an_order_in_doubt_but_not_a_wrong_form() {
+    let mut redis = testbed::Redis::start().await;
+    let ledger = Ledger::in_redis(&redis.url()).await.unwrap();
+    let shop = Shop::new(MemoryStore::new(), ledger, crate::visit::QUICK).unwrap();
+    let page = front_page(&shop).await;
+    redis.kill();
+    for (recipient, status, code) in
+        [("", 503, None), ("Li", 500, None), ("Li", 500, Some("in-doubt"))]
+    {
+        let form = order_form(tokens(&page)[0], recipient);
+        let (head, _) = send(&shop, Request::post("/orders"), &form).await;
+        let refusal = head.headers.get("once-code").map(|code| code.to_str().unwrap());
+        assert_eq!((head.status.as_u16(), refusal), (status, code));
+    }
 }

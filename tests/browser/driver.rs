@@ -135,6 +135,10 @@ impl Browser {
         self.devtools("Emulation.setDeviceMetricsOverride", screen).await;
     }
 
+    pub async fn clear_cookies(&self) {
+        self.devtools("Network.clearBrowserCookies", json!({})).await;
+    }
+
     pub async fn clear_http_cache(&self) {
         self.devtools("Network.clearBrowserCache", json!({})).await;
     }

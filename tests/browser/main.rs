@@ -1,10 +1,11 @@
 //! The checkout example, as a visitor meets it in Chromium and as an API client does.
-#![cfg(all(unix, feature = "axum"))]
+#![cfg(all(unix, feature = "axum", feature = "redis"))]
 
 mod api;
 mod driver;
 mod pages;
 mod repeats;
+mod restarts;
 #[allow(dead_code, reason = "only the example itself drains")]
 #[path = "../../examples/checkout/shop/mod.rs"]
 mod shop;
@@ -59,6 +60,11 @@ async fn every_case(back_forward_cache: bool) {
         repeats::each_tab_keeps_its_own_token,
         repeats::a_withdrawal_is_not_repeated_after_the_cooldown,
         repeats::a_correction_during_the_wait_leads_to_the_first_order,
+        repeats::a_withdrawal_in_a_second_tab_says_that_it_was_refused,
+        restarts::an_expired_form_comes_back_new_with_its_draft,
+        restarts::a_shared_address_leads_to_new_forms,
+        restarts::orders_in_redis_outlast_the_shop,
+        pages::a_phone_goes_from_a_receipt_to_the_list_that_has_it,
         pages::a_corrected_form_goes_through_with_its_first_token,
         pages::a_phone_shows_the_wrong_field_with_focus,
         pages::back_shows_the_true_list,

@@ -40,6 +40,29 @@ pub async fn a_phone_shows_the_wrong_field_with_focus(browser: &Browser) {
     }
 }
 
+pub async fn a_phone_goes_from_a_receipt_to_the_list_that_has_it(browser: &Browser) {
+    let script = "
+        const list = document.querySelector(arguments[0] + ' .runs');
+        const boxes = [...list.querySelectorAll('h3, li')].map(one => one.getBoundingClientRect());
+        return innerWidth === 390 && boxes.length === 2
+            && boxes.every(box => box.top >= 0 && box.bottom <= innerHeight)";
+    let follow = async |link: &str, section: &str| {
+        browser.click(link, 1).await;
+        let shown =
+            || async { (browser.run(script, json!([section])).await == true).then_some(()) };
+        eventually(&format!("the list in {section} is in view"), shown).await;
+    };
+    browser.use_phone().await;
+    Visit::start(browser).await;
+    for section in ["#protected", "#unprotected", "#wallet"] {
+        browser.click(&format!("{section} button"), 1).await;
+        follow("#receipt a", section).await;
+    }
+    // The wallet is cooling down, and the way back from its refusal leads to its list too.
+    browser.click("#wallet button", 1).await;
+    follow("#refusal a", "#wallet").await;
+}
+
 pub async fn back_shows_the_true_list(browser: &Browser) {
     let visit = Visit::start(browser).await;
     visit.order("Room 1").await;
@@ -114,6 +137,10 @@ pub async fn a_chinese_browser_gets_chinese_throughout(browser: &Browser) {
     assert_eq!(visit.refusal().await, "cooling-down");
     assert_chinese(browser, "提现过于频繁").await;
     assert_eq!(visit.runs("#wallet").await.len(), 1);
+
+    browser.open(&format!("{}?order=1f&withdrawal=2e", visit.url)).await;
+    visit.order("小李").await;
+    assert_chinese(browser, "请先核对下方记录").await;
 
     browser.open(&format!("{}nowhere", visit.url)).await;
     assert_chinese(browser, "此地址没有内容").await;

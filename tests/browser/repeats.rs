@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+use serde_json::json;
+use testbed::eventually;
+
 use crate::driver::Browser;
 use crate::shop::Pace;
 use crate::visit::{QUICK, SLOW, Visit};
@@ -110,4 +113,26 @@ pub async fn a_correction_during_the_wait_leads_to_the_first_order(browser: &Bro
     assert_eq!(visit.heading().await, "Order #1");
     assert_eq!(browser.text("#receipt p").await, ["Dragon Well to Room 1"]);
     assert_eq!(visit.runs("#protected").await, ["#1 Dragon Well to Room 1"]);
+}
+
+pub async fn a_withdrawal_in_a_second_tab_says_that_it_was_refused(browser: &Browser) {
+    for (delay, code) in [(Duration::from_secs(3600), "busy"), (Duration::ZERO, "cooling-down")] {
+        let visit = Visit::at_pace(browser, Pace { delay, ..QUICK }).await;
+        let second = browser.new_tab().await;
+        if delay.is_zero() {
+            browser.click("#wallet button", 1).await;
+        } else {
+            // A click would wait for the receipt.
+            let script = "const form = document.querySelector('#wallet form');
+                fetch(form.action, {method: 'POST', body: new URLSearchParams(new FormData(form))})";
+            browser.run(script, json!([])).await;
+        }
+        browser.switch_to(&second).await;
+        eventually("the first has begun", || async { visit.runs("#wallet").await.pop() }).await;
+
+        browser.click("#wallet button", 1).await;
+        assert_eq!(visit.refusal().await, code);
+        assert_eq!(visit.heading().await, "This withdrawal was refused");
+        assert_eq!(visit.runs("#wallet").await.len(), 1);
+    }
 }

@@ -4,20 +4,26 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
+use axum::Router;
 use axum::extract::{Request, State};
-use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use http::Method;
+use parking_lot::Mutex;
 use tokio::net::TcpListener;
+use tower::ServiceExt;
 use tower_once::store::MemoryStore;
 
 use crate::driver::Browser;
-use crate::shop::{Pace, Shop};
+use crate::shop::{Ledger, Pace, Shop};
 
 /// Handlers answer at once, and no cooldown ends within a test.
 pub const QUICK: Pace = Pace { delay: Duration::ZERO, cooldown: Duration::from_secs(3600) };
 /// A second click usually finds the handler still running.
 pub const SLOW: Pace = Pace { delay: Duration::from_secs(1), ..QUICK };
+
+pub fn shop_in_memory(pace: Pace) -> Shop {
+    Shop::new(MemoryStore::new(), Ledger::in_memory(), pace).unwrap()
+}
 
 pub struct Visit<'a> {
     browser: &'a Browser,
@@ -27,6 +33,7 @@ pub struct Visit<'a> {
 
 #[derive(Default)]
 struct Wire {
+    shop: Mutex<Router>,
     submits: AtomicUsize,
     holds_next_answer: AtomicBool,
 }
@@ -37,14 +44,22 @@ impl<'a> Visit<'a> {
     }
 
     pub async fn at_pace(browser: &'a Browser, pace: Pace) -> Self {
-        let wire = Arc::new(Wire::default());
-        let shop = Shop::new(MemoryStore::new(), pace).unwrap();
-        let app = shop.router().layer(from_fn_with_state(wire.clone(), tap));
+        Self::to(browser, shop_in_memory(pace)).await
+    }
+
+    pub async fn to(browser: &'a Browser, shop: Shop) -> Self {
+        let wire = Arc::new(Wire { shop: shop.router().into(), ..Wire::default() });
+        let app = Router::new().fallback(tap).with_state(wire.clone());
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}/", listener.local_addr().unwrap());
         tokio::spawn(axum::serve(listener, app).into_future());
         browser.open(&url).await;
         Self { browser, url, wire }
+    }
+
+    /// Puts another shop at the same URL, as a restart does.
+    pub fn restart_as(&self, shop: Shop) {
+        *self.wire.shop.lock() = shop.router();
     }
 
     /// The next submit's answer never arrives, so even a slow machine has time to submit again.
@@ -81,10 +96,11 @@ impl<'a> Visit<'a> {
     }
 }
 
-async fn tap(State(wire): State<Arc<Wire>>, request: Request, next: Next) -> Response {
+async fn tap(State(wire): State<Arc<Wire>>, request: Request) -> Response {
     let is_submit = request.method() == Method::POST;
     wire.submits.fetch_add(usize::from(is_submit), Ordering::SeqCst);
     let is_held = is_submit && wire.holds_next_answer.swap(false, Ordering::SeqCst);
-    let response = next.run(request).await;
+    let shop = wire.shop.lock().clone();
+    let Ok(response) = shop.oneshot(request).await;
     if is_held { std::future::pending().await } else { response }
 }

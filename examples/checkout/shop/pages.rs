@@ -6,7 +6,7 @@ use axum::http::header::{CACHE_CONTROL, VARY};
 use axum::response::{Html, IntoResponse, Response};
 use serde::Deserialize;
 
-use super::ledger::{Deed, Run};
+use super::ledger::{Counter, Deed, Run};
 use super::tokens::Tokens;
 use super::words::{TEAS, Words};
 
@@ -60,9 +60,17 @@ impl OrderForm {
 
 /// What really ran at one counter.
 pub struct History {
+    pub counter: Counter,
     pub runs: Vec<Run>,
     /// Whether one of the runs came from the form on this page.
     pub form_is_spent: bool,
+}
+
+impl History {
+    pub fn at(counter: Counter, runs: &[Run], tokens: &Tokens) -> Self {
+        let runs: Vec<_> = runs.iter().filter(|run| run.counter == counter).cloned().collect();
+        Self { counter, form_is_spent: runs.iter().any(|run| tokens.led_to(run)), runs }
+    }
 }
 
 #[derive(Template)]
@@ -78,11 +86,14 @@ pub struct ShopPage {
     pub wallet_terms: String,
 }
 
-impl ShopPage {
-    /// Each tea's value in the form, and its name for the visitor.
-    fn teas(&self) -> Vec<(&'static str, &'static str)> {
-        TEAS.into_iter().zip(self.words.teas).collect()
-    }
+#[derive(Template)]
+#[template(path = "expired.html", config = "examples/checkout/askama.toml")]
+pub struct ExpiredPage {
+    pub words: &'static Words,
+    pub tokens: Tokens,
+    /// `None` for a withdrawal, which has no fields.
+    pub order: Option<OrderForm>,
+    pub history: History,
 }
 
 #[derive(Template)]

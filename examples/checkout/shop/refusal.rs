@@ -2,14 +2,16 @@
 
 use askama::Template;
 use axum::body::{Body, Bytes};
-use axum::http::header::{CONTENT_TYPE, VARY};
+use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, LOCATION, VARY};
 use axum::http::request::Parts;
 use axum::http::{self, StatusCode};
 use axum::response::{IntoResponse, Response};
 use tower_once::{Rejection, RejectionKind};
 
 use super::accept::accepts_html;
-use super::ledger::{Counter, Ledger, Run};
+use super::ledger::{Counter, Run};
+use super::pages::html;
+use super::tokens::Tokens;
 use super::words::{Passage, Words, with_seconds};
 
 #[derive(Template)]
@@ -21,6 +23,8 @@ struct RefusalPage<'a> {
     advice: String,
     /// What the form did when it was first sent, and the address of that receipt.
     first: Option<(Run, String)>,
+    /// The list that the way back leads to.
+    list: Option<Counter>,
 }
 
 /// A page for a browser. Other clients keep the default, which is problem JSON.
@@ -28,48 +32,70 @@ pub fn page(
     rejection: &Rejection,
     head: &Parts,
     counter: Counter,
-    ledger: &Ledger,
 ) -> Option<http::Response<Bytes>> {
     use RejectionKind::*;
-    let words = Words::for_visitor(head);
-    let (kind, is_wallet) = (rejection.kind(), counter == Counter::Wallet);
-    // `key-reused` does not say how the first submit ended. Only the ledger knows.
-    let first = ledger.run_of_form(counter, head).filter(|_| kind == KeyReused && !is_wallet);
-    let (title, advice) = match kind {
-        Busy | InFlight if is_wallet => words.withdrawing,
-        InFlight => words.ordering,
-        CoolingDown => words.cooling_down,
-        KeyReused if first.is_some() => words.went_through,
-        KeyReused | Duplicate => words.already_sent,
-        TokenInvalid => words.expired,
-        ScopeMissing => words.no_session,
-        InDoubt => words.in_doubt,
+    if !accepts_html(head) {
+        return None;
+    }
+    let (words, is_wallet) = (Words::for_visitor(head), counter == Counter::Wallet);
+    let (title, advice) = match (rejection.kind(), Tokens::in_address(head)) {
+        // `on_reject` cannot wait for the store or the ledger, so handlers make these two pages.
+        // After a 307 the browser sends the form's fields again, so nothing that was typed is lost.
+        (TokenInvalid, _) => {
+            return redirect(StatusCode::TEMPORARY_REDIRECT, format!("{}/expired", counter.path()));
+        }
+        (KeyReused, Some(tokens)) if !is_wallet => {
+            return redirect(StatusCode::SEE_OTHER, format!("/orders/first?{tokens}"));
+        }
+        (InFlight, _) if is_wallet => words.withdrawing,
+        (InFlight, _) => words.ordering,
+        (Busy, _) => words.wallet_busy,
+        (CoolingDown, _) => words.cooling_down,
+        (KeyReused | Duplicate, _) => words.already_sent,
+        (ScopeMissing, _) => words.no_session,
+        (InDoubt, _) => words.in_doubt,
         // A reload sends the same token, so it is safe even if an earlier click went through.
         _ => words.failed,
     };
     let advice = with_seconds(advice, rejection.retry_after().unwrap_or_default().as_secs());
-    let first = first.map(|run| (run, format!("/orders?{}", head.uri.query().unwrap_or_default())));
-    RefusalPage { words, code: rejection.code(), title, advice, first }
-        .for_browser(rejection.status(), head)
+    RefusalPage { words, code: rejection.code(), title, advice, first: None, list: Some(counter) }
+        .with_status(rejection.status())
+}
+
+fn redirect(status: StatusCode, location: String) -> Option<http::Response<Bytes>> {
+    let response = http::Response::builder().status(status).header(LOCATION, location);
+    response.header(CACHE_CONTROL, "no-store").body(Bytes::new()).ok()
+}
+
+/// For an order form that was changed and sent again. `first` is the order that it had placed.
+pub fn already_sent(first: Option<Run>, head: &Parts) -> Response {
+    let words = Words::for_visitor(head);
+    let (title, advice) = if first.is_some() { words.went_through } else { words.already_sent };
+    let receipt = Tokens::in_address(head).map(|tokens| format!("/orders?{tokens}"));
+    let (code, list) = (RejectionKind::KeyReused.code(), Some(Counter::Protected));
+    html(&RefusalPage {
+        words,
+        code,
+        title,
+        advice: advice.into(),
+        first: first.zip(receipt),
+        list,
+    })
 }
 
 /// A refusal that is the shop's own: a page for a browser, and a line of text for other clients.
 pub fn plain(status: StatusCode, head: &Parts, passage: fn(&Words) -> Passage) -> Response {
     let words = Words::for_visitor(head);
-    let (title, advice) = passage(words);
-    let page =
-        RefusalPage { words, code: status.as_str(), title, advice: advice.into(), first: None };
-    match page.for_browser(status, head) {
+    let ((title, advice), code) = (passage(words), status.as_str());
+    let page = RefusalPage { words, code, title, advice: advice.into(), first: None, list: None };
+    match page.with_status(status).filter(|_| accepts_html(head)) {
         Some(page) => page.map(Body::from),
         None => (status, format!("{title}\n{advice}\n")).into_response(),
     }
 }
 
 impl RefusalPage<'_> {
-    fn for_browser(&self, status: StatusCode, head: &Parts) -> Option<http::Response<Bytes>> {
-        if !accepts_html(head) {
-            return None;
-        }
+    fn with_status(&self, status: StatusCode) -> Option<http::Response<Bytes>> {
         http::Response::builder()
             .status(status)
             .header(CONTENT_TYPE, "text/html; charset=utf-8")

@@ -9,7 +9,7 @@ use axum::http::request::Parts;
 use serde::Deserialize;
 use tower_once::{OnceLayer, Rejection};
 
-use super::ledger::Counter;
+use super::ledger::{Counter, Run};
 
 /// A token for each protected form. It displays as the query that holds them.
 #[derive(Deserialize)]
@@ -36,6 +36,11 @@ impl Tokens {
             Counter::Protected => Some(&self.order),
             Counter::Wallet => Some(&self.withdrawal),
         }
+    }
+
+    /// Whether `run` came from one of this visit's forms.
+    pub fn led_to(&self, run: &Run) -> bool {
+        run.token.is_some() && run.token.as_deref() == self.of(run.counter)
     }
 }
 

@@ -39,6 +39,7 @@ pub struct Words {
     to: &'static str,
     to_bank: &'static str,
     pub withdrawing: Passage,
+    pub wallet_busy: Passage,
     pub cooling_down: Passage,
     pub ordering: Passage,
     pub went_through: Passage,
@@ -53,6 +54,11 @@ pub struct Words {
 impl Words {
     pub fn for_visitor(head: &Parts) -> &'static Self {
         if prefers_chinese(head) { &CHINESE } else { &ENGLISH }
+    }
+
+    /// Each tea's value in the form, and its name for the visitor.
+    pub fn tea_choices(&self) -> Vec<(&'static str, &'static str)> {
+        TEAS.into_iter().zip(self.teas).collect()
     }
 
     pub fn title(&self, run: &Run) -> String {
@@ -104,14 +110,25 @@ static ENGLISH: Words = Words {
     to: " to ",
     to_bank: "¥100 to your bank",
     withdrawing: ("Your withdrawal is under way", "There is no need to click again."),
-    cooling_down: ("You have just withdrawn", "Try again in {seconds} s."),
+    wallet_busy: (
+        "This withdrawal was refused",
+        "Another withdrawal of yours is still under way. No money was taken for this one.",
+    ),
+    cooling_down: (
+        "This withdrawal was refused",
+        "You withdrew a moment ago. No money was taken for this one. Try again in {seconds} s.",
+    ),
     ordering: ("Your order is under way", "There is no need to click again."),
     went_through: (
         "Your first order went through",
         "Your changes came after it, so they were not applied. There is no second order.",
     ),
     already_sent: ("This form was already sent", "Check in the shop before you send another."),
-    expired: ("This form has expired", "Open the shop again for a new one."),
+    expired: (
+        "This form has expired",
+        "Here is a new one. If you may have sent the old form before, check the list below first, \
+         so that you do not pay twice.",
+    ),
     no_session: ("Your session has ended", "Allow cookies, and open the shop again."),
     in_doubt: ("This may have gone through", "Check in the shop before you try again."),
     failed: ("That did not finish", "Reload this page to try again."),
@@ -149,12 +166,13 @@ static CHINESE: Words = Words {
     withdrawal: "提现",
     to: "，送至",
     to_bank: "¥100 转入您的银行账户",
-    withdrawing: ("提现中，请勿重复点击", "上一笔提现正在处理。"),
-    cooling_down: ("提现过于频繁", "请在 {seconds} 秒后重试。"),
+    withdrawing: ("提现中，请勿重复点击", "这笔提现正在处理。"),
+    wallet_busy: ("提现中，请勿重复点击", "上一笔提现正在处理。本次提现已被拒绝，没有扣款。"),
+    cooling_down: ("提现过于频繁", "本次提现已被拒绝，没有扣款。请在 {seconds} 秒后重试。"),
     ordering: ("订单处理中，请勿重复提交", "请稍后查看结果。"),
     went_through: ("您的第一笔订单已生效", "之后的修改未被采用，也没有产生第二笔订单。"),
     already_sent: ("该表单已提交过", "请先返回商店核对，再决定是否重新提交。"),
-    expired: ("表单已失效", "请返回商店重新填写。"),
+    expired: ("表单已失效", "这是一份新表单。如果之前可能提交过，请先核对下方记录，以免重复提交。"),
     no_session: ("会话已失效", "请允许 Cookie，然后重新打开商店。"),
     in_doubt: ("操作可能已生效", "请先返回商店核对，再决定是否重试。"),
     failed: ("提交未完成", "请刷新本页重试。"),

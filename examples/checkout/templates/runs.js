@@ -2,10 +2,9 @@
 addEventListener("pageshow", async (event) => {
   const [navigation] = performance.getEntriesByType("navigation");
   if (!event.persisted && navigation?.type !== "back_forward") return;
-  const { address } = document.querySelector(".columns").dataset;
+  const { address } = document.querySelector("[data-address]").dataset;
   const response = await fetch(address, { cache: "no-store" });
   if (!response.ok) return;
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  const lists = page.querySelectorAll(".runs");
-  document.querySelectorAll(".runs").forEach((list, index) => list.replaceWith(lists[index]));
+  document.querySelectorAll(".runs").forEach((list) => list.replaceWith(page.getElementById(list.id)));
 });
