@@ -1,9 +1,14 @@
 //! The layer on plain hyper, with no axum.
 //!
 //! ```sh
-//! cargo run --example hyper --no-default-features
-//! curl -i localhost:3000/orders -H 'x-user: 7' -H 'idempotency-key: a1' -d 'two teas'  # twice
+//! cargo run --example hyper --no-default-features  # prints `export TOKEN=...` to paste
+//! curl -i localhost:3000/orders -H "authorization: Bearer $TOKEN" \
+//!     -H 'idempotency-key: a1' -d 'two teas'  # send it twice
 //! ```
+
+#[path = "common/sign_in.rs"]
+#[allow(clippy::duplicate_mod, reason = "the tests compile several examples together")]
+pub(crate) mod sign_in;
 
 use std::env;
 use std::net::Ipv4Addr;
@@ -24,25 +29,37 @@ use tokio::time::{sleep, timeout};
 use tower::ServiceBuilder;
 use tower_once::{Body, BoxError, OnceLayer, Scope, store::MemoryStore};
 
+use self::sign_in::{User, Users};
+
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
     tracing_subscriber::fmt::init();
+    let users = Users::new(&sign_in::accounts_from_env()?);
     let port = env::var("PORT").map_or(Ok(3000), |port| port.parse());
     let port = port.map_err(|_| "PORT must be a number from 0 to 65535")?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await?;
     println!("listening on http://{}", listener.local_addr()?);
-    serve(listener, Arc::default(), tokio::signal::ctrl_c()).await
+    serve(listener, users, Arc::default(), tokio::signal::ctrl_c()).await
 }
 
 /// Counts the orders that it takes in `orders`, until `stop` completes.
 pub(crate) async fn serve(
     listener: TcpListener,
+    users: Users,
     orders: Arc<AtomicUsize>,
     stop: impl Future,
 ) -> Result<(), BoxError> {
-    // The header stands in for authentication. A real client must not be able to choose it.
-    let once = OnceLayer::builder(MemoryStore::new(), Scope::header("x-user")).build()?;
+    let once =
+        OnceLayer::builder(MemoryStore::new(), Scope::extension(|user: &User| user.0.clone()))
+            .build()?;
     let service = ServiceBuilder::new()
+        // The sign-in goes outside the layer, so that the layer knows the user.
+        .map_request(move |mut request: Request<Incoming>| {
+            if let Some(user) = users.sign_in(request.headers()) {
+                request.extensions_mut().insert(user);
+            }
+            request
+        })
         .layer(once.clone())
         .service_fn(move |request| order(Arc::clone(&orders), request));
 
@@ -81,6 +98,10 @@ async fn order(
     orders: Arc<AtomicUsize>,
     request: Request<Body<Incoming>>,
 ) -> Result<Response<Full<Bytes>>, BoxError> {
+    // The layer refuses a guarded request that has no user, but lets others through, such as a GET.
+    if request.extensions().get::<User>().is_none() {
+        return Ok(Response::builder().status(StatusCode::UNAUTHORIZED).body(Full::default())?);
+    }
     if (request.method(), request.uri().path()) != (&Method::POST, "/orders") {
         return Ok(Response::builder().status(StatusCode::NOT_FOUND).body(Full::default())?);
     }

@@ -1,27 +1,23 @@
 //! What the bank takes and answers, whatever its database.
 
-use axum::extract::FromRequestParts;
+use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
-use axum::{Json, http::StatusCode, http::header::ETAG, http::request::Parts};
+use axum::{Json, http::StatusCode, http::header::ETAG};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tower_once::TxError;
 
-/// Stands in for authentication. A real application never takes the user's word for who it is.
-pub const USER_HEADER: &str = "x-user";
-const MAX_USER_LEN: usize = 64;
+use crate::sign_in::Users;
+
 const MAX_AMOUNT: i64 = 1_000_000_000;
 
-pub struct User(pub String);
-
-impl<S: Sync> FromRequestParts<S> for User {
-    type Rejection = Refusal;
-
-    async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, Refusal> {
-        let name = head.headers.get(USER_HEADER).and_then(|name| name.to_str().ok());
-        let name = name.filter(|name| (1..=MAX_USER_LEN).contains(&name.len()));
-        name.map(|name| Self(name.to_owned())).ok_or(Refusal::NoUser)
-    }
+pub async fn authenticate(
+    State(users): State<Users>,
+    mut request: Request,
+) -> Result<Request, Refusal> {
+    let user = users.sign_in(request.headers()).ok_or(Refusal::NoUser)?;
+    request.extensions_mut().insert(user);
+    Ok(request)
 }
 
 #[derive(Deserialize)]
@@ -87,7 +83,7 @@ impl From<TxError> for Refusal {
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
         let (status, error) = match self {
-            Self::NoUser => (StatusCode::UNAUTHORIZED, "x-user must be 1 to 64 ASCII characters"),
+            Self::NoUser => (StatusCode::UNAUTHORIZED, "send a valid bearer token"),
             Self::BadAmount => (StatusCode::BAD_REQUEST, "amount must be 1 to 1,000,000,000"),
             Self::Changed => (StatusCode::PRECONDITION_FAILED, "the account has changed"),
             Self::AlreadyBooked => (StatusCode::CONFLICT, "this request_id is already booked"),

@@ -5,13 +5,14 @@ use std::time::Duration;
 use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use headers::{HeaderMapExt, IfMatch};
 use sqlx::{AssertSqlSafe, Database, Executor, Pool, query, query_as};
 use tower_once::{BoxError, Identity, LockLayer, OnceLayer, Scope, Tx};
 
 use super::{Db, ON_KNOWN_OWNER, SCHEMA, SqlStore};
-use crate::api::{Account, Refusal, Transfer, USER_HEADER, User};
+use crate::api::{Account, Refusal, Transfer};
+use crate::sign_in::User;
 
 /// A burst of requests queues for the pool, or for SQLite's one writer.
 const STORE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -22,10 +23,12 @@ pub async fn app(url: &str, cooldown: Duration) -> Result<(Router, OnceLayer), B
     let store = SqlStore::new(pool.clone());
     store.migrate().await?;
 
+    let user = || Scope::extension(|user: &User| user.0.clone());
+
     // Defence 1, against the same request sent twice. Its record commits with the booking, so a
     // retry is safe after a timeout or a crash. The record lasts a day; after that, the unique key
     // on (owner, request_id) still refuses a second booking.
-    let once = OnceLayer::builder(store.clone(), Scope::header(USER_HEADER))
+    let once = OnceLayer::builder(store.clone(), user())
         .transactional()
         .store_timeout(STORE_TIMEOUT)
         .identity(Identity::Key)
@@ -35,7 +38,7 @@ pub async fn app(url: &str, cooldown: Duration) -> Result<(Router, OnceLayer), B
     // Defence 2, against a double click that makes two request ids. One withdrawal of a user runs
     // at a time, and the next is refused during the cooldown. It sits inside `once`, so a retry of
     // the same request is replayed, not refused.
-    let lock = LockLayer::builder(store, Scope::header(USER_HEADER))
+    let lock = LockLayer::builder(store, user())
         .name("withdraw")
         .wait(Duration::from_secs(1))
         .cooldown(cooldown)
@@ -51,13 +54,16 @@ pub async fn app(url: &str, cooldown: Duration) -> Result<(Router, OnceLayer), B
     Ok((app, once))
 }
 
-async fn show(State(pool): State<Pool<Db>>, User(owner): User) -> Result<Account, Refusal> {
+async fn show(
+    State(pool): State<Pool<Db>>,
+    Extension(User(owner)): Extension<User>,
+) -> Result<Account, Refusal> {
     Ok(account(&pool, &owner).await?)
 }
 
 async fn deposit(
     tx: Tx<Db>,
-    User(owner): User,
+    Extension(User(owner)): Extension<User>,
     Json(transfer): Json<Transfer>,
 ) -> Result<Account, Refusal> {
     transfer.check()?;
@@ -83,7 +89,7 @@ async fn deposit(
 
 async fn withdraw(
     tx: Tx<Db>,
-    User(owner): User,
+    Extension(User(owner)): Extension<User>,
     headers: HeaderMap,
     Json(transfer): Json<Transfer>,
 ) -> Result<Account, Refusal> {

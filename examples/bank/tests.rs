@@ -120,6 +120,8 @@ async fn bad_requests_book_nothing(bank: &Bank) {
     for (id, amount) in [("x", 0), ("x", -5), ("x", i64::MAX), ("", 1)] {
         assert_eq!(bank.post("/withdrawals", "tabs", id, amount, None).await.status(), 400);
     }
+    assert_eq!(bank.post("/deposits", "stranger", "x", 1, None).await.status(), 401);
+    assert_eq!(bank.account("stranger").await.status(), 401);
     assert_eq!(bank.post("/withdrawals", "nobody", "x", 1, None).await.status(), 422);
     assert_eq!(bank.account("tabs").await.body()["balance"], 90);
 }
@@ -136,6 +138,9 @@ impl Bank {
         let mut command = Command::new(env::current_exe().unwrap());
         command.args(["--exact", "tests::on_sqlite", "--nocapture"]).stdout(Stdio::piped());
         command.env(IS_SERVER, "1").env("DATABASE_URL", url).env("PORT", "0");
+        let users =
+            ["racer", "tabs", "clicker", "nobody"].map(|user| format!("{user}:{user}-token"));
+        command.env("USERS", users.join(","));
         let mut process = Process::start(command.env("COOLDOWN_MS", cooldown_ms.to_string()));
         let address = BufReader::new(process.child().stdout.as_mut().unwrap())
             .lines()
@@ -145,7 +150,8 @@ impl Bank {
     }
 
     async fn account(&self, user: &str) -> Response<Value> {
-        let request = Request::get(format!("{}/account", self.address)).header("x-user", user);
+        let request = Request::get(format!("{}/account", self.address))
+            .header("authorization", format!("Bearer {user}-token"));
         self.send(request.body(Body::empty()).unwrap()).await
     }
 
@@ -160,7 +166,7 @@ impl Bank {
     ) -> Response<Value> {
         for attempt in 1..=60 {
             let mut request = Request::post(format!("{}{path}", self.address))
-                .header("x-user", user)
+                .header("authorization", format!("Bearer {user}-token"))
                 .header("content-type", "application/json");
             if let Some(etag) = if_match {
                 request = request.header("if-match", etag);

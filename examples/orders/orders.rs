@@ -3,14 +3,18 @@
 //! `cargo run --example orders` serves on loopback and prints requests to try. `REDIS_URL` keeps
 //! the records in Redis instead of memory, and `PORT` picks the port.
 
+#[path = "../common/sign_in.rs"]
+mod sign_in;
+
 use std::env;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use axum::extract::State;
+use axum::extract::{Request, State};
 use axum::http::StatusCode;
+use axum::middleware::map_request_with_state;
 use axum::routing::post;
 use axum::{Json, Router};
 use serde::Deserialize;
@@ -18,6 +22,8 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tower_once::store::{MemoryStore, RedisStore, Store};
 use tower_once::{BoxError, OnceLayer, Scope};
+
+use self::sign_in::{User, Users};
 
 type Placed = Arc<AtomicU64>;
 
@@ -41,6 +47,15 @@ async fn count_orders(State(placed): State<Placed>) -> Json<Value> {
     Json(json!({ "placed": placed.load(Ordering::Relaxed) }))
 }
 
+async fn authenticate(
+    State(users): State<Users>,
+    mut request: Request,
+) -> Result<Request, StatusCode> {
+    let user = users.sign_in(request.headers()).ok_or(StatusCode::UNAUTHORIZED)?;
+    request.extensions_mut().insert(user);
+    Ok(request)
+}
+
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).init();
@@ -49,11 +64,13 @@ async fn main() -> Result<(), BoxError> {
         Err(_) => Arc::new(MemoryStore::new()),
     };
 
-    // A real service takes the user from its authentication, with `Scope::extension`.
-    let once = OnceLayer::builder(store, Scope::header("x-user")).build()?;
+    let users = Users::new(&sign_in::accounts_from_env()?);
+    let once = OnceLayer::builder(store, Scope::extension(|user: &User| user.0.clone())).build()?;
     let app = Router::new()
         .route("/orders", post(place_order).get(count_orders))
         .layer(once.clone())
+        // The sign-in goes outside the layer, so that the layer knows the user.
+        .layer(map_request_with_state(users, authenticate))
         .with_state(Placed::default());
 
     let port = env::var("PORT").map_or(Ok(3000), |port| port.parse());
@@ -69,9 +86,10 @@ async fn main() -> Result<(), BoxError> {
 }
 
 fn print_tour(address: SocketAddr) {
+    let auth = r#"-H "authorization: Bearer $TOKEN""#;
     let order = |item: &str| {
         format!(
-            r#"curl -si http://{address}/orders -w '\n' -H 'x-user: 1' -H 'content-type: application/json' -d '{{"item":"{item}"}}'"#
+            r#"curl -si http://{address}/orders -w '\n' {auth} -H 'content-type: application/json' -d '{{"item":"{item}"}}'"#
         )
     };
     let (tea, coffee, cake) = (order("tea"), order("coffee"), order("cake"));
@@ -87,7 +105,7 @@ The key reused for another order: 422
 A double submit with no key: one order, and both get it
   {cake} & {cake}; wait $!
 How many orders were placed: 2
-  curl -s http://{address}/orders -w '\\n'
+  curl -s http://{address}/orders -w '\\n' {auth}
 
 Ctrl-C stops the server."
     );

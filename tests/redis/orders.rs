@@ -47,7 +47,7 @@ impl Orders {
     fn start(redis: Option<&Redis>) -> Self {
         let log = NamedTempFile::new().unwrap();
         let mut command = Command::new(&*PROGRAM);
-        command.env("PORT", "0").env_remove("REDIS_URL");
+        command.env("PORT", "0").env("USERS", "alice:secret").env_remove("REDIS_URL");
         command.envs(redis.map(|redis| ("REDIS_URL", redis.url())));
         let mut process =
             Process::start(command.stdout(Stdio::piped()).stderr(log.reopen().unwrap()));
@@ -72,7 +72,8 @@ impl Orders {
     async fn send(&self, key: Option<&str>) -> TcpStream {
         let key = key.map_or(String::new(), |key| format!("idempotency-key: {key}\r\n"));
         let request = format!(
-            "POST /orders HTTP/1.1\r\nhost: test\r\nconnection: close\r\nx-user: 1\r\n{key}\
+            "POST /orders HTTP/1.1\r\nhost: test\r\nconnection: close\r\n{key}\
+             authorization: Bearer secret\r\n\
              content-type: application/json\r\ncontent-length: 14\r\n\r\n{{\"item\":\"tea\"}}"
         );
         let mut socket = TcpStream::connect(self.address).await.unwrap();
@@ -97,7 +98,8 @@ impl Orders {
 
 async fn follow_the_tour(mut orders: Orders) {
     let run = |line: &String| {
-        let output = Command::new("sh").args(["-c", line]).env("no_proxy", "*").output().unwrap();
+        let variables = [("no_proxy", "*"), ("TOKEN", "secret")];
+        let output = Command::new("sh").args(["-c", line]).envs(variables).output().unwrap();
         assert!(output.status.success(), "{line} failed");
         String::from_utf8(output.stdout).unwrap()
     };

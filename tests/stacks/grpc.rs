@@ -25,7 +25,7 @@ pub fn channel(address: SocketAddr) -> Channel {
 
 pub fn call<T>(message: T, key: Option<&str>) -> Request<T> {
     let mut request = Request::new(message);
-    request.metadata_mut().insert("x-user", "7".parse().unwrap());
+    request.metadata_mut().insert("authorization", "Bearer secret".parse().unwrap());
     if let Some(key) = key {
         request.metadata_mut().insert("idempotency-key", key.parse().unwrap());
     }
@@ -42,7 +42,8 @@ async fn withdraw(channel: &Channel, cents: u64, key: &str) -> Result<Response<R
 
 async fn start_example() -> (Channel, Runs) {
     let ((listener, address), runs) = (listen().await, Runs::default());
-    tokio::spawn(example::serve(listener, runs.0.clone(), pending::<()>()));
+    let users = example::sign_in::Users::new(&[("7", "secret")]);
+    tokio::spawn(example::serve(listener, users, runs.0.clone(), pending::<()>()));
     (channel(address), runs)
 }
 
@@ -95,11 +96,21 @@ async fn a_corrected_call_may_keep_its_key() {
 }
 
 #[tokio::test]
-async fn keyless_calls_pass_untouched() {
+async fn the_example_refuses_a_call_with_no_token() {
     let (channel, runs) = start_example().await;
+    let status =
+        bank::withdraw(channel, Request::new(Withdrawal { cents: 500 })).await.unwrap_err();
+    assert_eq!((status.code(), runs.count()), (Code::Unauthenticated, 0));
+}
+
+#[tokio::test]
+async fn keyless_calls_pass_untouched() {
+    let user = Scope::extension(|user: &example::sign_in::User| user.0.clone());
+    let once = OnceLayer::builder(MemoryStore::new(), user).build().unwrap();
+    let (channel, runs) = start(once, open()).await;
     for number in [1, 2] {
         // It names no user either, which a guarded call would be refused for.
-        let request = Request::new(Withdrawal { cents: 500 });
+        let request = Request::new(Withdrawal { cents: 0 });
         assert_eq!(
             bank::withdraw(channel.clone(), request).await.unwrap().get_ref().number,
             number
@@ -200,7 +211,7 @@ async fn an_interceptor_outside_gives_the_scope_and_the_handler_finds_its_attemp
 
     let (listener, address) = listen().await;
     let authenticate = InterceptorLayer::new(|mut request: Request<()>| {
-        if request.metadata().contains_key("x-user") {
+        if request.metadata().contains_key("authorization") {
             request.extensions_mut().insert(User(7));
         }
         Ok(request)
@@ -215,7 +226,7 @@ async fn an_interceptor_outside_gives_the_scope_and_the_handler_finds_its_attemp
 
     withdraw(&channel(address), 1, "k").await.unwrap();
     let mut nobody = call(Withdrawal { cents: 1 }, Some("k"));
-    nobody.metadata_mut().remove("x-user");
+    nobody.metadata_mut().remove("authorization");
     let status = bank::withdraw(channel(address), nobody).await.unwrap_err();
     assert_eq!(refusal(&status), (Code::Unauthenticated, Some("scope-missing")));
 }

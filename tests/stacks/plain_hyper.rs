@@ -7,17 +7,21 @@ use futures_util::future::join_all;
 use http::{Version, request};
 use tokio::time::timeout;
 
-use crate::examples::hyper::serve;
+use crate::examples::hyper::{serve, sign_in::Users};
 use crate::support::{Gate, PATIENCE, Runs, code, is_replay, listen, post, send};
+
+fn users() -> Users {
+    Users::new(&[("7", "token-7"), ("8", "token-8")])
+}
 
 async fn start() -> (SocketAddr, Runs) {
     let ((listener, address), runs) = (listen().await, Runs::default());
-    tokio::spawn(serve(listener, runs.0.clone(), pending::<()>()));
+    tokio::spawn(serve(listener, users(), runs.0.clone(), pending::<()>()));
     (address, runs)
 }
 
 fn order(address: SocketAddr, user: &str) -> request::Builder {
-    post(address, "/orders").header("x-user", user)
+    post(address, "/orders").header("authorization", format!("Bearer token-{user}"))
 }
 
 #[tokio::test]
@@ -43,13 +47,14 @@ async fn racing_clicks_run_once_for_each_user() {
     let responses = join_all(users.map(|user| send(order(address, user), "tea"))).await;
     assert!(responses.iter().all(|response| response.status() == 201));
     assert_eq!(code(&send(post(address, "/orders"), "tea").await), Some("scope-missing"));
+    assert_eq!(send(order(address, "9"), "tea").await.status(), 401);
     assert_eq!(runs.count(), 2);
 }
 
 #[tokio::test]
 async fn the_server_stops_when_told() {
     let ((listener, address), stop) = (listen().await, Gate::default());
-    let server = tokio::spawn(serve(listener, Runs::default().0, stop.clone().passed()));
+    let server = tokio::spawn(serve(listener, users(), Runs::default().0, stop.clone().passed()));
     assert_eq!(send(order(address, "7"), "tea").await.status(), 201);
     stop.open();
     timeout(PATIENCE, server).await.unwrap().unwrap().unwrap();
