@@ -6,6 +6,7 @@ mod contract;
 mod error;
 pub(crate) mod id;
 mod lock_store;
+mod losses;
 mod memory;
 #[cfg(feature = "redis")]
 mod redis;
@@ -18,6 +19,8 @@ pub(crate) use contract::millis;
 pub use contract::{Entry, Store, StoreFuture, Write, Written};
 pub use error::{StoreError, StoreErrorKind};
 pub use lock_store::LockStore;
+#[doc(hidden)]
+pub use losses::Losses;
 pub use memory::MemoryStore;
 #[cfg(feature = "redis")]
 pub use redis::{RedisConnection, RedisCredentials, RedisQuorum, RedisStore, RedisStoreBuilder};

@@ -7,8 +7,7 @@ use testbed::{Cluster, Proxy, Redis, eventually, free_port};
 use tower_once::store::{RedisStore, Store, StoreErrorKind, Write, Written, conformance};
 
 use crate::groups::{
-    RECORDS, Warnings, allow, holds, key_of, let_evict, new_claim, patient, recovers, remembers,
-    serves_from, with_login,
+    RECORDS, allow, holds, key_of, new_claim, patient, recovers, remembers, serves_from, with_login,
 };
 
 const CLUSTER: &str = "+cluster|slots +asking +ping";
@@ -113,7 +112,8 @@ async fn a_record_is_one_record_at_every_step_of_a_migration() {
 async fn a_claim_waits_for_the_replica_of_the_node_that_took_it_and_redirects_are_bounded() {
     let cluster = Cluster::start().await;
     let (source, target) = (cluster.primary(0), cluster.primary(1));
-    let builder = patient(1).replica_timeout(Duration::from_millis(300));
+    // With no canary, whose slot this test could move, every redirect is a claim's.
+    let builder = patient(1).replica_timeout(Duration::from_millis(300)).journal_bytes(0);
     let store = builder.connect_cluster(cluster.urls()).await.unwrap();
     let [redirected, circling] = claims_below(5000, source).await;
 
@@ -135,24 +135,16 @@ async fn a_claim_waits_for_the_replica_of_the_node_that_took_it_and_redirects_ar
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn follows_failovers_and_warns_of_each_primary_that_can_evict() {
-    let warnings = Warnings::record();
+async fn follows_failovers() {
     let mut cluster = Cluster::start().await;
-    for node in [cluster.primary(1), cluster.primary(2), cluster.replica(0)] {
-        let_evict(node).await;
-    }
     // The only seed is the node that will be killed.
     let store = RedisStore::builder().connect_cluster([cluster.primary(0).url()]).await.unwrap();
-    let warned: Vec<_> = cluster.nodes().map(|node| warnings.of_eviction_on(node)).collect();
-    assert_eq!(warned, [0, 0, 1, 0, 1, 0]);
     let confirming = patient(1).connect_cluster(cluster.urls()).await.unwrap();
 
     let (claim, _) = serves_from(&confirming, cluster.primary(0)).await;
     cluster.crash(0).await;
     recovers("Cluster, killed", &store, cluster.primary(0)).await;
     remembers(&confirming, &claim).await;
-    let check = || async { (warnings.of_eviction_on(cluster.primary(0)) == 2).then_some(()) };
-    eventually("both stores have warned of the new primary", check).await;
     cluster.heal().await;
 
     let (claim, _) = serves_from(&confirming, cluster.primary(1)).await;
@@ -219,7 +211,7 @@ async fn a_mistake_is_named_at_connect() {
         (vec![alone.url()], "cluster support disabled"),
         (vec![empty.url()], "a primary for every slot"),
         (vec![node.url(), with_login(&node.url(), "a:s3cret")], "the same scheme, credentials"),
-        (vec![with_login(&node.url(), "a:s3cret")], "turned down the user"),
+        (vec![with_login(&node.url(), "a:s3cret")], "rejected the user"),
     ];
     for (user, needed) in CLUSTER.split(' ').enumerate() {
         let rest = CLUSTER.split(' ').filter(|&rule| rule != needed).collect::<Vec<_>>().join(" ");

@@ -76,8 +76,8 @@ async fn a_mistake_is_named_and_the_password_is_never_shown() {
     for (user, url, cause) in [
         ("error", redis.url(), "the token service is down"),
         ("panic", redis.url(), "panicked"),
-        ("nobody", redis.url(), "turned down the user"),
-        ("old", with_login(&redis.url(), "old:s3cret-old"), "not both"),
+        ("nobody", redis.url(), "rejected the user"),
+        ("old", with_login(&redis.url(), "old:s3cret-old"), "not in both"),
     ] {
         let error = logging_in_as(&watch::Sender::new(user)).connect(url).await.unwrap_err();
         let shown = everything_about(&error);

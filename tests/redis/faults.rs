@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tower_once::store::RedisStore;
 use tower_once::{Identity, LockLayer, OnceLayer};
 
+use crate::groups::RECOVERY;
 use crate::kit::{Handler, SECOND, count, form, keyed, order, users};
 use crate::support::{PATIENT, SLACK, connect, holds_keys, once, once_served};
 
@@ -63,7 +64,7 @@ async fn a_run_is_settled_across_a_cut_or_silent_connection() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn serves_within_two_seconds_of_a_restart_and_remembers_what_was_saved() {
+async fn replays_within_two_seconds_of_a_restart_and_takes_new_submits_within_five() {
     let mut redis = Redis::start_with(&["--appendonly", "yes", "--appendfsync", "always"]).await;
     let handler = Handler::default();
     let app = handler.behind(once(connect(redis.url()).await));
@@ -77,7 +78,8 @@ async fn serves_within_two_seconds_of_a_restart_and_remembers_what_was_saved() {
     let back = Instant::now();
     assert_eq!(once_served(keyed(), &app).await, "201 run 1 again");
     assert!(back.elapsed() < 2 * SECOND, "it took {:?}", back.elapsed());
-    assert_eq!(order().key("next").send(&app).await, "201 run 2");
+    assert_eq!(once_served(order().key("next"), &app).await, "201 run 2");
+    assert!(back.elapsed() < RECOVERY, "it took {:?}", back.elapsed());
 }
 
 #[tokio::test]
@@ -235,7 +237,7 @@ async fn a_demoted_server_is_left_for_the_one_that_its_name_leads_to() {
     name.point_to(new.port());
     layer.drain().await;
     assert_eq!(keyed().send(&app).await, "201 run 1 again");
-    assert_eq!(order().key("next").send(&app).await, "201 run 2");
+    assert_eq!(once_served(order().key("next"), &app).await, "201 run 2");
 }
 
 #[tokio::test]

@@ -1,18 +1,17 @@
 //! What the tests that call a store directly share.
 
-use std::io;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, Once};
 use std::time::{Duration, Instant};
 
 use testbed::{Redis, eventually};
 use tower_once::RecordId;
-use tower_once::store::{RedisStore, RedisStoreBuilder, Store, Write, Written};
+use tower_once::store::{RedisStore, RedisStoreBuilder, Store, StoreErrorKind, Write, Written};
 
-/// How soon after a promotion the store must serve again.
-pub const RECOVERY: Duration = Duration::from_secs(3);
+/// How soon after a promotion or a restart the store must take new submits again.
+pub const RECOVERY: Duration = Duration::from_secs(5);
 /// The ACL rules that one server needs, as `docs/redis.md` gives them.
-pub const RECORDS: &str = "~once:* +set +get +getex +del +pttl +eval +evalsha +scan +getrange";
+pub const RECORDS: &str =
+    "~once:* +set +get +getex +del +pttl +eval +evalsha +info +scan +getrange";
 
 /// Has timeouts that a loaded machine does not reach.
 pub fn patient(replica_acks: u16) -> RedisStoreBuilder {
@@ -55,6 +54,15 @@ pub async fn recovers(event: &str, store: &RedisStore, promoted: &Redis) {
     assert!(took < RECOVERY, "{event}: took {took:?}");
 }
 
+/// Waits until a new claim is refused with these words.
+pub async fn is_refused_for(cause: &str, store: &RedisStore) {
+    eventually(&format!("the refusal says {cause}"), || async {
+        let error = store.insert(new_claim()).await.err()?;
+        (error.kind() == StoreErrorKind::Refused && error.to_string().contains(cause)).then_some(())
+    })
+    .await;
+}
+
 pub async fn remembers(store: &RedisStore, claim: &Write) {
     let second = Write::claim(claim.id, "second".into(), claim.ttl);
     let insert = || async { store.insert(second.clone()).await.ok() };
@@ -74,34 +82,4 @@ pub fn with_login(url: &str, login: &str) -> String {
 pub async fn let_evict(server: &Redis) {
     server.run(&["CONFIG", "SET", "maxmemory", "1gb"]).await;
     server.run(&["CONFIG", "SET", "maxmemory-policy", "volatile-lru"]).await;
-}
-
-/// The warnings of the whole process, from the first call of [`Warnings::record`].
-pub struct Warnings;
-
-static WARNINGS: Mutex<Vec<u8>> = Mutex::new(Vec::new());
-
-impl Warnings {
-    pub fn record() -> Self {
-        static START: Once = Once::new();
-        let log = tracing_subscriber::fmt().with_ansi(false).with_max_level(tracing::Level::WARN);
-        START.call_once(|| log.with_writer(|| Self).init());
-        Self
-    }
-
-    pub fn of_eviction_on(&self, server: &Redis) -> usize {
-        let log = String::from_utf8_lossy(&WARNINGS.lock().unwrap()).into_owned();
-        let address = format!("127.0.0.1:{}", server.port());
-        log.lines().filter(|line| line.contains("can evict") && line.contains(&address)).count()
-    }
-}
-
-impl io::Write for Warnings {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        WARNINGS.lock().unwrap().write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }

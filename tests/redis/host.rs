@@ -50,7 +50,6 @@ impl Host {
     }
 
     /// Its port on 127.0.0.1.
-    #[cfg(feature = "redis-sentinel")]
     pub fn port(&self) -> u16 {
         self.port
     }

@@ -26,12 +26,12 @@ async fn without(commands: &[&str]) -> Redis {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn a_missing_command_is_named_at_connect_with_its_cure() {
+async fn a_missing_command_is_named_at_connect_with_its_fix() {
     for (command, cause) in [
-        ("EVAL", "take EVAL; the store needs Lua scripts"),
-        ("EVALSHA", "take EVALSHA; the store needs Lua scripts"),
-        ("PTTL", "take PTTL"),
-        ("SET", "take SET"),
+        ("EVAL", "accept EVAL; the store needs Lua scripts"),
+        ("EVALSHA", "accept EVALSHA; the store needs Lua scripts"),
+        ("PTTL", "accept PTTL"),
+        ("SET", "accept SET"),
     ] {
         let redis = without(&[command]).await;
         for refusal in refusals(redis.url()).await {
@@ -41,7 +41,7 @@ async fn a_missing_command_is_named_at_connect_with_its_cure() {
     let redis = without(&["WAIT"]).await;
     connect(redis.url()).await;
     let error = patient(1).connect(redis.url()).await.unwrap_err();
-    assert!(error.to_string().contains("take WAIT; replica_acks needs it"), "{error}");
+    assert!(error.to_string().contains("accept WAIT; replica_acks needs it"), "{error}");
 }
 
 #[tokio::test]
@@ -132,7 +132,9 @@ async fn works_and_lists_behind_tairs_proxy() {
     let store = connect(host.url()).await;
     let wanted = haystack(&store).await;
     assert_eq!(listed(&store).await, wanted);
+    drop(store);
     redis.run(&["FLUSHALL"]).await;
+    let store = connect(host.url()).await;
     conformance::run(store).await;
 }
 
@@ -166,13 +168,40 @@ async fn works_behind_twemproxy_which_hangs_up_on_a_command_with_no_key() {
         _ => Pass,
     })
     .await;
-    let store = connect(host.url()).await;
+    let error = patient(0).connect(host.url()).await.unwrap_err();
+    assert!(error.to_string().contains("skip_eviction_check"), "{error}");
+    let store = patient(0).skip_eviction_check().connect(host.url()).await.unwrap();
     let app = Handler::default().behind(once(store.clone()));
     assert_eq!(keyed().send(&app).await, "201 run 1");
     assert_eq!(store.scan(Scan::default()).await.unwrap_err().kind(), StoreErrorKind::Unsupported);
     assert_eq!(keyed().send(&app).await, "201 run 1 again");
     let error = patient(1).connect(host.url()).await.unwrap_err();
     assert!(error.to_string().contains("replica_acks"), "{error}");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn like_dragonfly_a_server_may_have_no_run_id_and_your_connection_gets_no_hello() {
+    let (redis, has_hello) = (Redis::start().await, Arc::new(AtomicBool::new(false)));
+    let seen = Arc::clone(&has_hello);
+    let host = Host::start(redis.port(), move |words| {
+        seen.fetch_or(words[0] == "HELLO", SeqCst);
+        match words[0].as_str() {
+            "INFO" => Treatment::Answer("maxmemory_policy:noeviction\r\n"),
+            _ => Pass,
+        }
+    })
+    .await;
+    conformance::run(crate::support::own_connection(host.url()).await).await;
+    assert!(!has_hello.load(SeqCst));
+
+    // With no id to compare, a broken connection has to count as a loss.
+    let proxy = testbed::Proxy::start(host.port()).await;
+    let store = connect(proxy.url()).await;
+    store.insert(new_claim()).await.unwrap();
+    proxy.cut();
+    crate::groups::is_refused_for("may have lost records", &store).await;
+    crate::groups::serves_from(&store, &redis).await;
 }
 
 #[cfg(feature = "redis-cluster")]

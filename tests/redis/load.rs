@@ -9,7 +9,7 @@ use testbed::{Proxy, Redis, eventually};
 use tower_once::store::{RedisStore, Store, StoreError, StoreErrorKind, Write, Written};
 
 use crate::groups::{key_of, new_claim, patient};
-use crate::support::{calls, connect};
+use crate::support::connect;
 
 async fn claims(store: &RedisStore, count: usize) -> Vec<Write> {
     let claims: Vec<_> = (0..count).map(|_| new_claim()).collect();
@@ -29,7 +29,7 @@ async fn settle_all(store: &RedisStore, claims: &[Write]) -> Vec<Result<Written,
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn swaps_that_are_ready_together_share_a_call_and_keep_their_own_results() {
+async fn each_swap_has_its_own_result_even_on_a_full_server() {
     let redis = Redis::start().await;
     let store = connect(redis.url()).await;
     let claims = claims(&store, 25).await;
@@ -37,7 +37,6 @@ async fn swaps_that_are_ready_together_share_a_call_and_keep_their_own_results()
     redis.run(&["DEL", &key_of(&claims[6]), &key_of(&claims[7])]).await;
     redis.run(&["LPUSH", &key_of(&claims[7]), "list"]).await;
     redis.run(&["CONFIG", "SET", "maxmemory", "1"]).await;
-    redis.run(&["CONFIG", "RESETSTAT"]).await;
 
     let release = Write::new(claims[23].id, Bytes::new(), Duration::ZERO);
     let (mut results, released, reclaimed) = tokio::join!(
@@ -46,8 +45,6 @@ async fn swaps_that_are_ready_together_share_a_call_and_keep_their_own_results()
         store.swap("first".into(), release),
         store.swap("first".into(), claims[24].clone()),
     );
-    // The first alone, the shared call, the three that it left, and the claim.
-    assert_eq!(calls(&redis, "evalsha").await, 6);
     assert_eq!(released.unwrap(), Written::Applied);
     assert_eq!(reclaimed.unwrap_err().kind(), StoreErrorKind::Full);
     assert_eq!(results.remove(7).unwrap_err().kind(), StoreErrorKind::Refused);
@@ -63,7 +60,7 @@ async fn swaps_that_are_ready_together_share_a_call_and_keep_their_own_results()
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn a_shared_call_is_loaded_again_and_never_sent_twice() {
+async fn a_swap_whose_reply_is_lost_is_uncertain() {
     let redis = Redis::start().await;
     let proxy = Proxy::start(redis.port()).await;
     let store = connect(proxy.url()).await;
@@ -72,10 +69,10 @@ async fn a_shared_call_is_loaded_again_and_never_sent_twice() {
     let results = settle_all(&store, &claims[..10]).await;
     assert!(results.into_iter().all(|result| result.unwrap() == Written::Applied));
 
-    redis.run(&["CONFIG", "RESETSTAT"]).await;
     proxy.drop_replies();
     let (results, ()) = tokio::join!(settle_all(&store, &claims[10..]), async {
-        let landed = || async { (calls(&redis, "set").await == 10).then_some(()) };
+        let landed =
+            || async { (redis.run(&["GET", &key_of(&claims[19])]).await != "first").then_some(()) };
         eventually("the swaps have landed", landed).await;
         proxy.cut();
     });

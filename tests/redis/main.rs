@@ -16,6 +16,7 @@ mod hosts;
 mod kit;
 mod lazy;
 mod load;
+mod losses;
 mod orders;
 #[path = "../layer/everywhere/locks/overlap.rs"]
 mod overlap;

@@ -11,10 +11,20 @@ use tower_once::{LockBuilder, LockLayer};
 
 use crate::kit::{Handler, SECOND, count, order, users};
 use crate::overlap::counting_overlaps;
-use crate::support::{PATIENT, SLACK, holds_keys};
+use crate::support::{PATIENT, SLACK, holds_keys, once_served};
 
 async fn servers<const N: usize>() -> [Redis; N] {
     join_all([(); N].map(|()| Redis::start())).await.try_into().unwrap()
+}
+
+/// A lease that the servers of a test can outlive.
+const LEASE: Duration = Duration::from_secs(5);
+
+/// Servers that are older than [`LEASE`], so that a majority of them is enough.
+async fn established<const N: usize>() -> [Redis; N] {
+    let servers = servers().await;
+    join_all(servers.iter().map(|server| server.is_older_than(LEASE))).await;
+    servers
 }
 
 fn urls(servers: &[Redis]) -> Vec<String> {
@@ -39,11 +49,15 @@ struct Race {
 }
 
 impl Race {
-    async fn on(urls: &[String]) -> Self {
+    async fn on(urls: &[String], lease: Duration) -> Self {
         let (runs, mut apps) = (Handler::default(), Vec::new());
         let handler = counting_overlaps(&runs);
         for _ in 0..3 {
-            apps.push(handler.clone().layer(lock(urls).await.wait(60 * SECOND).build().unwrap()));
+            apps.push(
+                handler
+                    .clone()
+                    .layer(lock(urls).await.lease(lease).wait(60 * SECOND).build().unwrap()),
+            );
         }
         Self { apps, runs }
     }
@@ -59,7 +73,7 @@ impl Race {
 #[ignore = "needs redis-server"]
 async fn racing_holders_never_overlap_and_leave_nothing_behind() {
     let servers = servers::<3>().await;
-    let race = Race::on(&urls(&servers)).await;
+    let race = Race::on(&urls(&servers), 600 * SECOND).await;
     race.run().await;
     for server in &servers {
         holds_keys(server, 0).await;
@@ -69,9 +83,9 @@ async fn racing_holders_never_overlap_and_leave_nothing_behind() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs redis-server"]
 async fn excludes_and_serves_while_any_one_server_is_dead() {
-    for victim in 0..3 {
-        let mut servers = servers::<3>().await;
-        let race = Race::on(&urls(&servers)).await;
+    let groups = join_all([(); 3].map(|()| established::<3>())).await;
+    for (victim, mut servers) in groups.into_iter().enumerate() {
+        let race = Race::on(&urls(&servers), LEASE).await;
         tokio::join!(race.run(), async {
             race.runs.has_started(10).await;
             servers[victim].kill();
@@ -82,8 +96,8 @@ async fn excludes_and_serves_while_any_one_server_is_dead() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs redis-server"]
 async fn excludes_and_serves_while_any_one_server_is_frozen() {
-    let servers = servers::<3>().await;
-    let race = Race::on(&urls(&servers)).await;
+    let servers = established::<3>().await;
+    let race = Race::on(&urls(&servers), LEASE).await;
     for victim in &servers {
         victim.freeze();
         let started = Instant::now();
@@ -97,8 +111,8 @@ async fn excludes_and_serves_while_any_one_server_is_frozen() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs redis-server"]
 async fn five_servers_can_spare_two() {
-    let mut servers = servers::<5>().await;
-    let race = Race::on(&urls(&servers)).await;
+    let mut servers = established::<5>().await;
+    let race = Race::on(&urls(&servers), LEASE).await;
     servers[0].kill();
     servers[3].freeze();
     race.run().await;
@@ -107,10 +121,13 @@ async fn five_servers_can_spare_two() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs redis-server"]
 async fn one_of_simultaneous_requests_wins_a_split_vote() {
-    let (mut servers, handler) = (servers::<3>().await, Handler::default());
+    let (mut servers, handler) = (established::<3>().await, Handler::default());
     let mut apps = Vec::new();
     for _ in 0..3 {
-        apps.push(locked(&handler, lock(&urls(&servers)).await.cooldown(600 * SECOND)));
+        apps.push(locked(
+            &handler,
+            lock(&urls(&servers)).await.lease(LEASE).cooldown(600 * SECOND),
+        ));
     }
     servers[1].kill();
     for user in 1..=20 {
@@ -122,8 +139,8 @@ async fn one_of_simultaneous_requests_wins_a_split_vote() {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn refuses_within_the_deadline_with_two_gone_and_then_recovers() {
-    let (mut servers, handler) = (servers::<3>().await, Handler::default());
-    let lock = lock(&urls(&servers)).await.store_timeout(SECOND).build().unwrap();
+    let (mut servers, handler) = (established::<3>().await, Handler::default());
+    let lock = lock(&urls(&servers)).await.lease(LEASE).store_timeout(SECOND).build().unwrap();
     let app = handler.router().layer(lock.clone());
     let is_refused = async || {
         let started = Instant::now();
@@ -147,8 +164,9 @@ async fn refuses_within_the_deadline_with_two_gone_and_then_recovers() {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn cools_down_with_any_one_server_frozen() {
-    let (servers, handler) = (servers::<3>().await, Handler::default());
-    let cooling = async || locked(&handler, lock(&urls(&servers)).await.cooldown(300 * SECOND));
+    let (servers, handler) = (established::<3>().await, Handler::default());
+    let cooling =
+        async || locked(&handler, lock(&urls(&servers)).await.lease(LEASE).cooldown(300 * SECOND));
     let (first, second) = (cooling().await, cooling().await);
     assert_eq!(order().doing("422").send(&first).await, "422 run 1");
     assert_eq!(order().send(&first).await, "201 run 2");
@@ -169,7 +187,10 @@ async fn cools_down_with_any_one_server_frozen() {
         victim.thaw();
     }
 
-    let brief = locked(&handler, lock(&urls(&servers)).await.name("brief").cooldown(SECOND / 5));
+    let brief = locked(
+        &handler,
+        lock(&urls(&servers)).await.lease(LEASE).name("brief").cooldown(SECOND / 5),
+    );
     assert_eq!(order().send(&brief).await, "201 run 3");
     sleep(SECOND / 4).await;
     eventually("it ends", || async { (order().send(&brief).await == "201 run 4").then_some(()) })
@@ -245,9 +266,12 @@ async fn a_holder_learns_that_a_majority_has_forgotten_it() {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn a_release_stays_behind_its_claim_on_a_slow_server() {
-    let (servers, handler) = (servers::<3>().await, Handler::default());
+    let (servers, handler) = (established::<3>().await, Handler::default());
     let slow = Proxy::start(servers[2].port()).await;
-    let app = locked(&handler, lock(&[servers[0].url(), servers[1].url(), slow.url()]).await);
+    let app = locked(
+        &handler,
+        lock(&[servers[0].url(), servers[1].url(), slow.url()]).await.lease(LEASE),
+    );
     servers[2].run(&["SCRIPT", "FLUSH"]).await;
     servers[2].run(&["CONFIG", "RESETSTAT"]).await;
     slow.hold();
@@ -264,11 +288,12 @@ async fn a_release_stays_behind_its_claim_on_a_slow_server() {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn what_waits_for_a_frozen_server_is_bounded() {
-    let (servers, handler) = (servers::<3>().await, Handler::default());
+    let (servers, handler) = (established::<3>().await, Handler::default());
     // So patient that the connection is never given up, and only the queue's bound is left.
     let quorum = RedisStore::builder().response_timeout(600 * SECOND);
     let quorum = quorum.connect_quorum(urls(&servers)).await.unwrap();
-    let app = locked(&handler, LockLayer::builder(quorum, users()).store_timeout(PATIENT));
+    let app =
+        locked(&handler, LockLayer::builder(quorum, users()).store_timeout(PATIENT).lease(LEASE));
     let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
     let wave = async || {
         let app = &app;
@@ -323,7 +348,7 @@ async fn a_release_that_a_broken_connection_lost_is_made_up_for() {
     assert_eq!(holder.await.unwrap(), "201 run 1");
     flaky.cut();
     eventually("the vote is gone", || async {
-        assert_eq!(order().user("bob").send(&app).await.status, 201);
+        order().user("bob").send(&app).await;
         (servers[2].run(&["DBSIZE"]).await == "0").then_some(())
     })
     .await;
@@ -332,11 +357,11 @@ async fn a_release_that_a_broken_connection_lost_is_made_up_for() {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn connects_while_a_minority_is_away_and_uses_it_later() {
-    let (mut servers, handler) = (servers::<3>().await, Handler::default());
+    let (mut servers, handler) = (established::<3>().await, Handler::default());
     servers[0].freeze();
     RedisQuorum::connect(urls(&servers)).await.unwrap();
     servers[0].kill();
-    let app = locked(&handler, lock(&urls(&servers)).await);
+    let app = locked(&handler, lock(&urls(&servers)).await.lease(LEASE));
     assert_eq!(order().send(&app).await, "201 run 1");
 
     servers[1].kill();
@@ -364,4 +389,43 @@ async fn takes_only_three_or_five_different_servers() {
     }
     let error = RedisStore::builder().replica_acks(1).connect_quorum(&urls[..3]).await.unwrap_err();
     assert!(error.to_string().starts_with("replica_acks"), "{error}");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn young_servers_count_only_if_all_agree_until_a_lease_has_passed() {
+    let (mut servers, handler) = (servers::<3>().await, Handler::default());
+    let long = locked(&handler, lock(&urls(&servers)).await);
+    let short = locked(&handler, lock(&urls(&servers)).await.lease(2 * SECOND));
+    assert_eq!(order().send(&long).await, "201 run 1");
+    servers[0].kill();
+    assert_eq!(order().user("bob").send(&long).await, "503 store-unavailable");
+    assert_eq!(once_served(order().user("cyd"), &short).await, "201 run 2");
+}
+
+/// The holder cannot reach the servers, so nothing puts its lock back.
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn servers_that_have_forgotten_a_lock_do_not_grant_it_again() {
+    let (mut servers, handler) = (servers::<3>().await, Handler::default());
+    let ways = join_all(servers.iter().map(|server| Proxy::start(server.port()))).await;
+    let holder = locked(&handler, lock(&Vec::from_iter(ways.iter().map(Proxy::url))).await);
+    let veteran = locked(&handler, lock(&urls(&servers)).await);
+    let _holding = order().doing("hold").spawn(&holder);
+    handler.has_started(1).await;
+    ways.iter().for_each(Proxy::hold);
+    let stays_out = async |app: &Router| {
+        for _ in 0..10 {
+            assert_ne!(order().send(app).await.status, 201);
+            sleep(SECOND / 20).await;
+        }
+    };
+
+    servers[0].restart().await;
+    servers[1].restart().await;
+    stays_out(&locked(&handler, lock(&urls(&servers)).await)).await;
+    stays_out(&veteran).await;
+    servers[2].restart().await;
+    stays_out(&veteran).await;
+    assert_eq!(handler.runs(), 1);
 }

@@ -42,6 +42,10 @@ async fn a_writable_replica_is_refused_at_connect() {
             assert!(error.to_string().contains("is a replica"), "{url}: {error}");
         }
     }
+    allow(&replica, "once", "x", &format!("{RECORDS} -info")).await;
+    let without_info =
+        patient(0).skip_eviction_check().connect(with_login(&replica.url(), "once:x"));
+    assert!(without_info.await.unwrap_err().to_string().contains("is a replica"));
 }
 
 #[tokio::test]
@@ -99,7 +103,11 @@ async fn writable_replicas_have_no_vote_in_a_quorum() {
     let servers = [Redis::start().await, Redis::start().await, Redis::start().await];
     let (urls, handler) = (servers.each_ref().map(Redis::url), Handler::default());
     let quorum = patient(0).connect_quorum(&urls).await.unwrap();
-    let lock = LockLayer::builder(quorum, users()).store_timeout(PATIENT).build().unwrap();
+    let lock = LockLayer::builder(quorum, users())
+        .store_timeout(PATIENT)
+        .lease(3 * SECOND)
+        .build()
+        .unwrap();
     let app = handler.router().layer(lock);
     demote(&servers[1], &servers[0]).await;
     demote(&servers[2], &servers[0]).await;
@@ -124,8 +132,11 @@ async fn a_clusters_writable_replica_sends_writes_on_to_its_primary() {
     cluster.fail_over(0).await;
     let other = patient(0).connect_cluster(cluster.urls()).await.unwrap();
     for _ in 0..30 {
-        let claim = new_claim();
-        store.insert(claim.clone()).await.unwrap();
+        let claim = eventually("the hold on the new primary is over", || async {
+            let claim = new_claim();
+            store.insert(claim.clone()).await.ok().map(|_| claim)
+        })
+        .await;
         crate::groups::remembers(&other, &claim).await;
     }
 }

@@ -10,6 +10,7 @@ use testbed::{Proxy, Redis, eventually};
 use tower_once::RecordId;
 use tower_once::store::{Page, RedisStore, Scan, Store, StoreErrorKind, Write, Written};
 
+use crate::groups::patient;
 use crate::support::{calls, connect, own_connection};
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -128,7 +129,7 @@ async fn a_scan_survives_a_failover_behind_one_name_with_or_without_info() {
     for rules in ["+@all", "-info"] {
         let old = Redis::start().await;
         let (new, name) = (old.replica().await, Proxy::start(old.port()).await);
-        let store = connect(name.url()).await;
+        let store = patient(0).skip_eviction_check().connect(name.url()).await.unwrap();
         let wanted = haystack(&store).await;
         new.caught_up_with(&old).await;
         new.run(&["REPLICAOF", "NO", "ONE"]).await;
@@ -164,7 +165,7 @@ async fn a_missing_permission_or_a_foreign_cursor_is_named() {
 #[ignore = "needs redis-server"]
 async fn a_scan_survives_a_sentinel_failover() {
     let mut group = testbed::Sentinel::start_with(1, 1).await;
-    let store = crate::groups::patient(0).connect_sentinel(group.urls(), testbed::Sentinel::NAME);
+    let store = patient(0).connect_sentinel(group.urls(), testbed::Sentinel::NAME);
     let store = store.await.unwrap();
     let wanted = haystack(&store).await;
     group.servers()[1].caught_up_with(group.primary()).await;
@@ -176,7 +177,7 @@ async fn a_scan_survives_a_sentinel_failover() {
 #[ignore = "needs redis-server"]
 async fn a_scan_covers_every_primary_through_a_migration_and_a_failover() {
     let mut cluster = testbed::Cluster::start().await;
-    let store = crate::groups::patient(0).connect_cluster(cluster.urls()).await.unwrap();
+    let store = patient(0).connect_cluster(cluster.urls()).await.unwrap();
     let wanted = haystack(&store).await;
     let client = redis::cluster::ClusterClient::new(cluster.urls()).unwrap();
     let own = RedisStore::from_connection(client.get_async_connection().await.unwrap()).await;

@@ -9,8 +9,7 @@ use tokio::time::sleep;
 use tower_once::store::{RedisStore, Store, StoreErrorKind, conformance};
 
 use crate::groups::{
-    RECORDS, Warnings, allow, holds, let_evict, new_claim, patient, recovers, remembers,
-    serves_from, with_login,
+    RECORDS, allow, holds, new_claim, patient, recovers, remembers, serves_from, with_login,
 };
 use crate::host::{Host, Treatment};
 
@@ -36,11 +35,9 @@ async fn passes_the_conformance_suite_with_the_least_permissions() {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn follows_a_planned_failover_while_the_old_primary_takes_writes() {
-    let warnings = Warnings::record();
     let mut group = Sentinel::start_with(1, 1).await;
     for server in group.servers() {
-        allow(server, "once", "two", &format!("{RECORDS} +info")).await;
-        let_evict(server).await;
+        allow(server, "once", "two", RECORDS).await;
     }
     allow(&group.sentinels()[0], "watch", "one", "+sentinel +ping").await;
     let sentinels = [with_login(&group.urls()[0], "watch:one") + "?protocol=resp3"];
@@ -53,10 +50,6 @@ async fn follows_a_planned_failover_while_the_old_primary_takes_writes() {
     recovers("Sentinel, planned", &store, group.primary()).await;
     assert_eq!(group.servers()[0].run(&["SET", "still", "writable"]).await, "OK");
     remembers(&store, &before).await;
-    for server in group.servers() {
-        let check = || async { (warnings.of_eviction_on(server) == 1).then_some(()) };
-        eventually("the store has warned of each primary", check).await;
-    }
 }
 
 #[tokio::test]
@@ -107,7 +100,7 @@ async fn one_live_sentinel_is_enough_to_connect_and_to_follow() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn an_out_of_date_sentinel_is_not_believed_even_when_it_is_quickest_or_alone() {
+async fn an_out_of_date_sentinel_is_not_trusted_even_when_it_is_quickest_or_alone() {
     let (old, new) = (Redis::start().await, Redis::start().await);
     let stale = Sentinel::watcher(old.port(), 2, &format!("sentinel config-epoch {NAME} 1")).await;
     let mut fresh =
@@ -127,12 +120,12 @@ async fn an_out_of_date_sentinel_is_not_believed_even_when_it_is_quickest_or_alo
         fresh.kill();
         sleep(Duration::from_millis(100)).await;
     }
-    assert_eq!(old.run(&["DBSIZE"]).await, "0");
+    assert_eq!(old.records().await, 0);
 }
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn an_address_that_now_leads_to_an_out_of_date_sentinel_is_not_believed() {
+async fn an_address_that_now_leads_to_an_out_of_date_sentinel_is_not_trusted() {
     let (old, new) = (Redis::start().await, Redis::start().await);
     let stale = Sentinel::watcher(old.port(), 2, &format!("sentinel config-epoch {NAME} 1")).await;
     let fresh = Sentinel::watcher(new.port(), 2, &format!("sentinel config-epoch {NAME} 2")).await;
@@ -191,16 +184,16 @@ async fn each_kind_of_server_gets_its_own_login_and_a_mistake_is_named() {
 
     let store = patient(0).connect_sentinel(&watch, &named).await.unwrap();
     store.insert(new_claim()).await.unwrap();
-    assert!(primary.info("db3").await.starts_with("keys=1,"));
+    assert!(primary.info("db3").await.starts_with("keys=2,"));
     assert!(!format!("{store:?}").contains("s3cret"));
 
     for (sentinels, name, cause) in [
         (vec![], NAME, "no Sentinel was given"),
         (vec![format!("redis://127.0.0.1:{}", free_port())], NAME, "cannot connect"),
         (vec![primary.url()], NAME, "does not name the primary"),
-        (login("once:s3cret-two"), &named, "turned down the user"),
+        (login("once:s3cret-two"), &named, "rejected the user"),
         (login("idle:s3cret-one"), &named, "does not name the primary"),
-        (watch.clone(), &format!("redis://watch:s3cret-one@{NAME}"), "turned down the user"),
+        (watch.clone(), &format!("redis://watch:s3cret-one@{NAME}"), "rejected the user"),
         (watch.clone(), "other", "No such master"),
         (watch.clone(), &primary.url(), "its name as the host"),
     ] {

@@ -21,15 +21,21 @@ async fn claim_command(redis: &Redis) -> &'static str {
     if redis.info("redis_version").await.starts_with(['5', '6']) { "EVALSHA" } else { "SET" }
 }
 
+/// The command that settles. Redis before 8.4 lacks `SET IFEQ`, and takes a script instead.
+async fn settle_command(redis: &Redis) -> &'static str {
+    if redis.try_run(&["SET", "k", "v", "IFEQ", "w"]).await.is_ok() { "SET" } else { "EVALSHA" }
+}
+
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn a_first_request_costs_two_commands_and_a_replay_one() {
     let (redis, handler) = (Redis::start().await, Handler::default());
     let app = handler.behind(once(connect(redis.url()).await));
-    let (claim, mut monitor) = (claim_command(&redis).await, redis.monitor().await);
+    let (claim, settle) = (claim_command(&redis).await, settle_command(&redis).await);
+    let mut monitor = redis.monitor().await;
     for (run, submit) in [(1, keyed()), (2, order())] {
         assert_eq!(submit.send(&app).await.summary(), format!("201 run {run}"));
-        assert_eq!(monitor.commands().await, [claim, "EVALSHA"]);
+        assert_eq!(monitor.commands().await, [claim, settle]);
         assert_eq!(submit.send(&app).await.summary(), format!("201 run {run} again"));
         assert_eq!(monitor.commands().await, [claim]);
     }
@@ -40,10 +46,12 @@ async fn a_first_request_costs_two_commands_and_a_replay_one() {
 async fn an_uncontended_lock_costs_two_commands() {
     let (redis, handler) = (Redis::start().await, Handler::default());
     let lock = LockLayer::builder(connect(redis.url()).await, users()).store_timeout(PATIENT);
-    let (claim, mut monitor) = (claim_command(&redis).await, redis.monitor().await);
-    for lock in [lock.clone(), lock.clone().wait(PATIENT), lock.cooldown(PATIENT)] {
+    let (claim, settle) = (claim_command(&redis).await, settle_command(&redis).await);
+    let mut monitor = redis.monitor().await;
+    let (waiting, cooling) = (lock.clone().wait(PATIENT), lock.clone().cooldown(PATIENT));
+    for (lock, release) in [(lock, "EVALSHA"), (waiting, "EVALSHA"), (cooling, settle)] {
         assert_eq!(order().send(&handler.router().layer(lock.build().unwrap())).await.status, 201);
-        assert_eq!(monitor.commands().await, [claim, "EVALSHA"]);
+        assert_eq!(monitor.commands().await, [claim, release]);
     }
     assert_eq!(handler.runs(), 3);
 }
@@ -74,15 +82,15 @@ async fn the_url_names_the_user_the_password_and_the_database() {
     let store = connect(url).await;
     runs_once(store.clone()).await;
     assert!(redis.run(&["CLIENT", "LIST"]).await.contains("user=shop"));
-    assert!(redis.info("db5").await.starts_with("keys=1,expires=1,"));
+    assert!(redis.info("db5").await.starts_with("keys=2,expires=2,"), "a record and a canary");
     assert_eq!(redis.info("db0").await, "");
 }
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn works_on_a_multiplexed_connection_in_either_protocol() {
-    let redis = Redis::start().await;
     for protocol in ["resp2", "resp3"] {
+        let redis = Redis::start().await;
         let client = Client::open(format!("{}?protocol={protocol}", redis.url())).unwrap();
         let config = AsyncConnectionConfig::new()
             .set_connection_timeout(Some(PATIENT))
@@ -90,7 +98,6 @@ async fn works_on_a_multiplexed_connection_in_either_protocol() {
         let connection = client.get_multiplexed_async_connection_with_config(&config).await;
         let store = RedisStore::from_connection(connection.unwrap()).await.unwrap();
         conformance::run(store.clone()).await;
-        redis.run(&["FLUSHALL"]).await;
         redis.run(&["SCRIPT", "FLUSH"]).await;
         runs_once(store).await;
     }

@@ -38,8 +38,8 @@ pub fn once(store: RedisStore) -> OnceBuilder<RedisStore> {
 }
 
 pub async fn holds_keys(redis: &Redis, count: usize) {
-    let check = || async { (redis.run(&["DBSIZE"]).await == count.to_string()).then_some(()) };
-    eventually(&format!("Redis holds {count} keys"), check).await;
+    let check = || async { (redis.records().await == count).then_some(()) };
+    eventually(&format!("Redis holds {count} records"), check).await;
 }
 
 /// How often the server has run this command, in scripts too.

@@ -1,13 +1,19 @@
-//! The commands behind the store's operations, and what their replies mean.
+//! The commands and Lua scripts behind the store's operations, and what their replies mean.
 //!
 //! Every write answers as `SET NX GET` does: nil if it was applied, or else the value it found.
+//!
+//! The scripts read with `GETEX`, which changes nothing but counts as a write. So a replica refuses
+//! them instead of answering from stale data, and a full server lets a later `SET` in the same
+//! script through. A claim does not use `GETEX` before its `SET`, so a full server refuses claims.
+//! Tair's proxy reads a script's text, and wants each command's name and key spelled out.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use redis::{Cmd, Value};
+use redis::aio::ConnectionLike;
+use redis::{Cmd, Pipeline, Value};
 
 use super::failure;
-use super::script::{INSERT, Naming, OVERHEAD, READ, SWAP, SWAPS};
 use crate::RecordId;
 use crate::store::{Entry, StoreError, Write, Written, millis};
 
@@ -17,14 +23,16 @@ pub(super) const PATTERN: &str = "once:*";
 const KEY_LEN: usize = PREFIX.len() + 64;
 /// Stands for the time left of a record whose expiry someone has removed.
 const FOREVER: Duration = Duration::from_hours(2000 * 365 * 24);
+/// How long a canary outlives its last heartbeat. An instance that idles for longer sees a loss.
+const CANARY_LIFETIME: Duration = Duration::from_hours(24);
 
 /// The record that the checks at connect name. It is never written.
 pub(super) const PROBE: RecordId = RecordId::from_bytes([0; 32]);
 
 /// A record's key: `once:` and its id in hexadecimal.
-pub(super) struct Key([u8; KEY_LEN]);
+pub(super) struct RedisKey([u8; KEY_LEN]);
 
-impl Key {
+impl RedisKey {
     pub(super) fn new(id: RecordId) -> Self {
         let mut key = [0; KEY_LEN];
         let (prefix, digits) = key.split_at_mut(PREFIX.len());
@@ -47,7 +55,7 @@ impl Key {
 }
 
 /// An insert in one plain command, which needs Redis 7.0.
-pub(super) fn set(key: &Key, value: &[u8], ttl: Duration) -> Cmd {
+pub(super) fn set(key: &RedisKey, value: &[u8], ttl: Duration) -> Cmd {
     let mut command = Cmd::with_capacity(7, OVERHEAD + value.len());
     command.arg("SET").arg(key.as_bytes()).arg(value);
     command.arg("NX").arg("GET").arg("PX").arg(millis(ttl));
@@ -56,45 +64,47 @@ pub(super) fn set(key: &Key, value: &[u8], ttl: Duration) -> Cmd {
 
 /// An insert that no server applies, for its zero expiry. The error tells whether the server
 /// takes writes from this user, and whether it knows `SET NX GET`.
-pub(super) fn probe(key: &Key) -> Cmd {
+pub(super) fn probe(key: &RedisKey) -> Cmd {
     set(key, b"", Duration::ZERO)
 }
 
 /// A read of the value alone, which a full primary answers and a replica does not.
-pub(super) fn get(key: &Key) -> Cmd {
+pub(super) fn get(key: &RedisKey) -> Cmd {
     redis::cmd("GETEX").arg(key.as_bytes()).take()
 }
 
-pub(super) fn insert(by: Naming, key: &Key, write: &Write) -> Cmd {
-    let mut command = INSERT.call(by, 1, write.value.len());
+pub(super) fn insert(by: ScriptNaming, key: &RedisKey, write: &Write) -> Cmd {
+    let mut command = INSERT.call(by, write.value.len());
     command.arg(key.as_bytes());
     with_write(command, write)
 }
 
-pub(super) fn swap(by: Naming, key: &Key, expected: &[u8], write: &Write) -> Cmd {
-    let mut command = SWAP.call(by, 1, expected.len() + write.value.len());
+pub(super) fn swap(by: ScriptNaming, key: &RedisKey, expected: &[u8], write: &Write) -> Cmd {
+    let mut command = SWAP.call(by, expected.len() + write.value.len());
     command.arg(key.as_bytes()).arg(expected);
     with_write(command, write)
 }
 
-/// One call for several swaps, each given as the value that it expects and its write.
-pub(super) fn swaps<'a>(
-    by: Naming,
-    swaps: impl ExactSizeIterator<Item = (&'a [u8], &'a Write)> + Clone,
-) -> Cmd {
-    let size = swaps.clone().map(|(expected, write)| expected.len() + write.value.len()).sum();
-    let mut command = SWAPS.call(by, swaps.len(), size);
-    for (_, write) in swaps.clone() {
-        command.arg(Key::new(write.id).as_bytes());
-    }
-    for (expected, write) in swaps {
-        command.arg(expected).arg(&write.value[..]).arg(millis(write.ttl));
-    }
+/// A swap in one plain command, which needs Redis 8.4 or Valkey 8.1. It answers `OK` if it wrote.
+pub(super) fn set_if_equal(key: &RedisKey, expected: &[u8], value: &[u8], ttl: Duration) -> Cmd {
+    let mut command = Cmd::with_capacity(7, OVERHEAD + expected.len() + value.len());
+    command.arg("SET").arg(key.as_bytes()).arg(value);
+    command.arg("IFEQ").arg(expected).arg("PX").arg(millis(ttl));
     command
 }
 
-pub(super) fn read(by: Naming, key: &Key) -> Cmd {
-    let mut command = READ.call(by, 1, 0);
+/// Gives the canary's count, and raises it unless it is below `least`. A count that has gone back
+/// stays as it is, so that a lost reply cannot hide the loss. The braces put the key in the slot
+/// of `neighbour`.
+pub(super) fn raise_canary(neighbour: RecordId, name: u128, least: u64) -> Cmd {
+    let mut command = CANARY.call(ScriptNaming::Source, 0);
+    command.arg(format!("once:canary:{name:032x}:{{once:{neighbour}}}"));
+    command.arg(least).arg(millis(CANARY_LIFETIME));
+    command
+}
+
+pub(super) fn read(by: ScriptNaming, key: &RedisKey) -> Cmd {
+    let mut command = READ.call(by, 0);
     command.arg(key.as_bytes());
     command
 }
@@ -127,5 +137,102 @@ pub(super) fn entry(reply: Value) -> Result<Option<Entry>, StoreError> {
             _ => Err(failure::unreadable()),
         },
         other => Err(failure::of_reply(other)),
+    }
+}
+
+/// Sends the commands with no other between them, and gives one reply for each. The server's
+/// errors are replies.
+pub(super) async fn exchange(
+    connection: &mut impl ConnectionLike,
+    commands: impl IntoIterator<Item = Cmd>,
+) -> Result<Vec<Value>, StoreError> {
+    let mut pipeline = Pipeline::new();
+    for command in commands {
+        pipeline.add_command(command);
+    }
+    let replies = connection.req_packed_commands(&pipeline, 0, pipeline.len()).await;
+    let replies = replies.map_err(failure::unanswered)?;
+    if replies.len() == pipeline.len() { Ok(replies) } else { Err(failure::unreadable()) }
+}
+
+/// Room for a command's name, digest, key and numbers.
+const OVERHEAD: usize = 160;
+
+/// Before Redis 6.2 there is no `GETEX`, and another write that changes nothing stands in.
+const READ_AS_WRITE: &str = "local function read()
+  local value = redis.pcall('GETEX', KEYS[1])
+  if type(value) ~= 'table' then return value end
+  if not value.err:lower():find('unknown') then return redis.call('GETEX', KEYS[1]) end
+  value = redis.call('GET', KEYS[1])
+  if value then redis.call('RENAMENX', KEYS[1], KEYS[1]) else redis.call('DEL', KEYS[1]) end
+  return value
+end
+";
+
+static INSERT: LazyLock<Script> = LazyLock::new(|| {
+    Script::reading(
+        "if not ARGV[3] then read() end
+if redis.call('SET', KEYS[1], ARGV[1], 'NX', 'PX', ARGV[2]) then return nil end
+return read()",
+    )
+});
+
+static SWAP: LazyLock<Script> = LazyLock::new(|| {
+    Script::reading(
+        "local found
+if ARGV[4] then found = redis.call('GET', KEYS[1]) else found = read() end
+if found ~= ARGV[1] then
+  if ARGV[4] then found = read() end
+  return found or 0
+elseif ARGV[3] == '0' then
+  redis.call('DEL', KEYS[1])
+else
+  redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3])
+end",
+    )
+});
+
+static READ: LazyLock<Script> = LazyLock::new(|| {
+    Script::reading(
+        "local value = read()
+if value then return {value, redis.call('PTTL', KEYS[1])} end",
+    )
+});
+
+static CANARY: LazyLock<Script> = LazyLock::new(|| {
+    Script::reading(
+        "local count = tonumber(read() or 0) or 0
+if count >= tonumber(ARGV[1]) then redis.call('SET', KEYS[1], count + 1, 'PX', ARGV[2]) end
+return count",
+    )
+});
+
+struct Script {
+    source: String,
+    digest: String,
+}
+
+/// How a call names its script. The source also loads it, on the very server that holds the key.
+#[derive(Clone, Copy)]
+pub(super) enum ScriptNaming {
+    Digest,
+    Source,
+}
+
+impl Script {
+    fn reading(body: &str) -> Self {
+        let source = format!("{READ_AS_WRITE}{body}");
+        Self { digest: redis::Script::new(&source).get_hash().to_owned(), source }
+    }
+
+    /// The start of a call on one key, with room for `size` bytes of values.
+    fn call(&self, by: ScriptNaming, size: usize) -> Cmd {
+        let mut command = Cmd::with_capacity(8, OVERHEAD + size);
+        match by {
+            ScriptNaming::Digest => command.arg("EVALSHA").arg(self.digest.as_str()),
+            ScriptNaming::Source => command.arg("EVAL").arg(self.source.as_str()),
+        };
+        command.arg(1);
+        command
     }
 }

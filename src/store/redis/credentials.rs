@@ -40,7 +40,8 @@ impl RedisCredentials {
         Self { user: None, password: password.into(), refresh_after: Duration::from_secs(60) }
     }
 
-    /// When the store asks for credentials again. The default is a minute, and the least a second.
+    /// Sets how soon the store asks for credentials again. The default is a minute, and the
+    /// minimum is a second.
     pub fn refresh_after(self, time: Duration) -> Self {
         Self { refresh_after: time.max(REUSE), ..self }
     }
@@ -63,12 +64,12 @@ impl fmt::Debug for RedisCredentials {
 type Function = dyn Fn() -> BoxFuture<'static, Result<RedisCredentials, BoxError>> + Send + Sync;
 
 /// The application's function, and its last answer.
-pub(super) struct Source {
+pub(super) struct CredentialSource {
     function: Box<Function>,
     last: Mutex<Option<(Instant, Result<RedisCredentials, StoreError>)>>,
 }
 
-impl Source {
+impl CredentialSource {
     pub(super) fn new<F>(function: impl Fn() -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Result<RedisCredentials, BoxError>> + Send + 'static,
@@ -86,7 +87,7 @@ impl Source {
         let answer = match (fresh, last.take()) {
             (Err(error), Some((_, Ok(earlier)))) => {
                 let error = &error as &dyn std::error::Error;
-                tracing::warn!(error, "going on with the earlier Redis credentials");
+                tracing::warn!(error, "the previous Redis credentials stay in use");
                 Ok(earlier)
             }
             (fresh, _) => fresh,

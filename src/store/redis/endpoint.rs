@@ -12,7 +12,7 @@ use redis::aio::{AsyncStream, MultiplexedConnection};
 use redis::{AsyncConnectionConfig, ConnectionAddr, IntoConnectionInfo, RedisConnectionInfo};
 use tokio::net::TcpStream;
 
-use super::credentials::{RedisCredentials, Source};
+use super::credentials::{CredentialSource, RedisCredentials};
 use super::failure::{refused, refused_by, unfit};
 #[cfg(feature = "redis-tls")]
 use super::tls::Tls;
@@ -23,7 +23,7 @@ const QUEUE: usize = 1024;
 
 /// Moves a connection's bytes. It ends when the connection closes, and dropping it fails every
 /// command in flight.
-pub(super) type Driver = BoxFuture<'static, ()>;
+pub(super) type SocketDriver = BoxFuture<'static, ()>;
 
 /// Shows as its address alone, never with its credentials.
 #[derive(Clone)]
@@ -31,7 +31,7 @@ pub(super) struct Endpoint {
     address: Address,
     login: RedisConnectionInfo,
     /// Takes the place of the user and password of `login`.
-    source: Option<Arc<Source>>,
+    source: Option<Arc<CredentialSource>>,
     /// A name that the server's certificate may have instead of its IP address.
     #[cfg(feature = "redis-tls")]
     alias: Option<String>,
@@ -44,6 +44,15 @@ pub(super) enum Address {
     Tcp(String, u16),
     #[cfg(unix)]
     Unix(std::path::PathBuf),
+}
+
+/// One of the primaries that hold a store's records.
+#[derive(Clone)]
+pub(super) enum RedisShard {
+    Only,
+    /// A cluster's node, by its first slot and its address.
+    #[cfg(feature = "redis-cluster")]
+    Of(u16, Address),
 }
 
 #[cfg(feature = "redis-cluster")]
@@ -135,9 +144,14 @@ impl Endpoint {
         Self { alias: hosts.find(|host| !is_ip_address(host)).map(str::to_owned), ..self }
     }
 
-    pub(super) fn with_credentials(self, source: Option<Arc<Source>>) -> Result<Self, StoreError> {
+    pub(super) fn with_credentials(
+        self,
+        source: Option<Arc<CredentialSource>>,
+    ) -> Result<Self, StoreError> {
         if source.is_some() && self.login.password().is_some() {
-            return Err(refused("give the Redis password in the URL or by credentials, not both"));
+            return Err(refused(
+                "give the Redis password either in the URL or through credentials(), not in both",
+            ));
         }
         Ok(Self { source, ..self })
     }
@@ -163,7 +177,7 @@ impl Endpoint {
     pub(super) async fn dial(
         &self,
         credentials: Option<&RedisCredentials>,
-    ) -> Result<(MultiplexedConnection, Driver), StoreError> {
+    ) -> Result<(MultiplexedConnection, SocketDriver), StoreError> {
         let unreachable = || format!("cannot connect to Redis at {self}");
         let stream = self.open().await.map_err(|error| refused_by(unreachable(), error))?;
         let config =
@@ -174,13 +188,13 @@ impl Endpoint {
             Err(error) if error.is_io_error() => Err(refused_by(unreachable(), error)),
             // The server's own words are left out: they can quote the password.
             Err(error) => Err(unfit(format!(
-                "Redis at {self} turned down the user, password or database ({})",
+                "Redis at {self} rejected the user, password or database ({})",
                 error.category()
             ))),
         }
     }
 
-    async fn open(&self) -> io::Result<Box<dyn Stream>> {
+    async fn open(&self) -> io::Result<Box<dyn RedisStream>> {
         match &self.address {
             Address::Tcp(host, port) => {
                 let connect = || async {
@@ -216,10 +230,16 @@ fn is_ip_address(host: &str) -> bool {
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.address {
-            Address::Tcp(host, port) => write!(f, "{host}:{port}"),
+        self.address.fmt(f)
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(host, port) => write!(f, "{host}:{port}"),
             #[cfg(unix)]
-            Address::Unix(path) => path.display().fmt(f),
+            Self::Unix(path) => path.display().fmt(f),
         }
     }
 }
@@ -240,6 +260,6 @@ async fn in_batches(driver: impl Future<Output = ()>) {
     .await;
 }
 
-trait Stream: AsyncStream + Send + Unpin {}
+trait RedisStream: AsyncStream + Send + Unpin {}
 
-impl<S: AsyncStream + Send + Unpin> Stream for S {}
+impl<S: AsyncStream + Send + Unpin> RedisStream for S {}

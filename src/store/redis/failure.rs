@@ -21,8 +21,11 @@ const REFUSALS: &[(&str, &str)] = &[
     ("WRONGTYPE", "the record's key holds another program's data"),
     ("CLUSTERDOWN", "the Redis cluster is down"),
     ("TRYAGAIN", "the Redis cluster is moving the record"),
-    ("MOVED", "another node of the Redis cluster has the record; a cluster needs connect_cluster"),
-    ("ASK", "another node of the Redis cluster has the record; a cluster needs connect_cluster"),
+    (
+        "MOVED",
+        "another node of the Redis cluster has the record; use connect_cluster for a cluster",
+    ),
+    ("ASK", "another node of the Redis cluster has the record; use connect_cluster for a cluster"),
 ];
 
 /// Whether the reply is an error with this code.
@@ -37,7 +40,7 @@ pub(super) fn has_code(reply: &Value, code: &str) -> bool {
     error.code() == code || (error.code() == "ERR" && error.details().is_some_and(wrapped))
 }
 
-/// Whether the reply is how Redis 6.2 answers `SET NX GET`.
+/// Whether the reply is how a server answers an option of `SET` that it does not have.
 pub(super) fn is_syntax_error(reply: &Value) -> bool {
     matches!(reply, Value::ServerError(error) if error.details() == Some("syntax error"))
 }
@@ -90,7 +93,7 @@ pub(super) fn of_reply(reply: Value) -> StoreError {
 
 /// Leaves the reply out, since it can hold a stored response.
 pub(super) fn unreadable() -> StoreError {
-    StoreError::new(StoreErrorKind::Uncertain, "Redis sent a reply of an unexpected form")
+    StoreError::new(StoreErrorKind::Uncertain, "Redis sent a reply in an unexpected format")
 }
 
 /// The error for a command that may have been sent, and got no reply.
@@ -115,12 +118,12 @@ pub(super) fn silent(server: &impl fmt::Display) -> StoreError {
     refused(format!("Redis at {server} does not answer"))
 }
 
-/// Marks a server that answers, but is set up in a way that waiting will not cure.
+/// Marks a server that answers, but is set up in a way that waiting will not fix.
 #[derive(Debug, thiserror::Error)]
-#[error("the server's set-up does not suit the store")]
+#[error("the server's configuration does not suit the store")]
 struct Unfit(#[source] Option<ServerError>);
 
-/// The error for a mistake in the set-up.
+/// The error for a mistake in the configuration.
 pub(super) fn unfit(message: impl Into<Cow<'static, str>>) -> StoreError {
     refused_by(message, Unfit(None))
 }
@@ -130,7 +133,28 @@ pub(super) fn unfit_by(message: String, reply: ServerError) -> StoreError {
     refused_by(message, Unfit(Some(reply)))
 }
 
-#[cfg_attr(not(feature = "redis-cluster"), expect(dead_code))]
-pub(super) fn is_unfit(error: &(dyn Error + 'static)) -> bool {
-    iter::successors(Some(error), |&error| error.source()).any(|error| error.is::<Unfit>())
+pub(super) fn replica() -> StoreError {
+    unfit("the Redis server is a replica, not the primary")
+}
+
+#[cfg(feature = "redis-cluster")]
+pub(super) fn is_unfit(error: &StoreError) -> bool {
+    causes(error).any(|cause| cause.is::<Unfit>())
+}
+
+/// Marks a server that must not be given a claim now, but can still be read.
+#[derive(Debug, thiserror::Error)]
+#[error("the server takes no new submits")]
+struct NoClaims(#[source] StoreError);
+
+pub(super) fn no_claims(cause: StoreError) -> StoreError {
+    refused_by(cause.to_string(), NoClaims(cause))
+}
+
+pub(super) fn is_no_claims(error: &StoreError) -> bool {
+    causes(error).any(|cause| cause.is::<NoClaims>())
+}
+
+fn causes(error: &StoreError) -> impl Iterator<Item = &(dyn Error + 'static)> {
+    iter::successors(error.source(), |&cause| cause.source())
 }

@@ -1,38 +1,208 @@
-//! From an address to a connection whose server has passed the checks.
+//! From an address to a connection whose server can do all that the store needs.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use redis::aio::MultiplexedConnection;
 use redis::{Cmd, Value};
 use tokio::time::timeout;
 
+use super::checkup::Checkup;
+use super::command::{self, PROBE, RedisKey, ScriptNaming};
 use super::credentials::RedisCredentials;
-use super::endpoint::{Driver, Endpoint};
-use super::failure::{self, refused, refused_by};
-use super::identity::{Identity, Question, RoleWatch};
-use super::pipeline;
-use super::server::{self, Abilities, Needs, Role};
-use crate::store::StoreError;
+use super::endpoint::{Endpoint, SocketDriver};
+use super::failure::{self, refused, refused_by, unfit, unfit_by};
+use super::info::{Question, ServerInfo};
+use super::watch::{Occasion, ServerWatch};
+use crate::RecordId;
+use crate::store::{StoreError, StoreErrorKind, Write};
+
+/// Scripts on older servers cannot count on a key to stay while they run.
+const OLDEST_VERSION: u32 = 5;
+/// Keys, in as many slots, that show whether a server holds only a part of a cluster.
+const SLOT_PROBES: u8 = 64;
+
+/// What a server must be for a connection to it to be of use.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum ServerRole {
+    /// It takes writes to any key.
+    Primary,
+    /// A cluster's node, which redirects what is not its own, and all writes if it is a replica.
+    /// The checks name this record, which is never written.
+    #[cfg(feature = "redis-cluster")]
+    Member(RecordId),
+}
+
+/// What a connection to a server that holds records is for.
+#[derive(Clone)]
+pub(super) struct LinkNeeds {
+    pub(super) role: ServerRole,
+    pub(super) waits_for_replicas: bool,
+    pub(super) watch: Arc<ServerWatch>,
+}
+
+/// What differs between servers that can all be used.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Abilities {
+    /// It has no `SET NX GET`, as before Redis 7.0.
+    pub(super) inserts_by_script: bool,
+    /// It has `SET IFEQ`, which swaps without a script.
+    pub(super) has_set_if_equal: bool,
+}
+
+/// Runs the checks by way of `exchange`, which gives one reply for each command.
+pub(super) async fn check<F>(
+    role: ServerRole,
+    waits_for_replicas: bool,
+    info: &ServerInfo,
+    exchange: impl Fn(Vec<Cmd>) -> F,
+) -> Result<Abilities, StoreError>
+where
+    F: Future<Output = Result<Vec<Value>, StoreError>>,
+{
+    if info.is_sentinel {
+        return Err(unfit("it is a Sentinel, which holds no records; use connect_sentinel"));
+    }
+    if role == ServerRole::Primary && info.is_replica == Some(true) {
+        return Err(failure::replica());
+    }
+    let id = match role {
+        #[cfg(feature = "redis-cluster")]
+        ServerRole::Member(id) => id,
+        _ => PROBE,
+    };
+    let key = RedisKey::new(id);
+    let swap = command::set_if_equal(&key, b"absent", b"", Duration::from_millis(1));
+    let first = exchange(vec![command::probe(&key), command::get(&key), swap]).await?;
+    let [set, getex, swap] = <[Value; 3]>::try_from(first).map_err(|_| failure::unreadable())?;
+    let inserts_by_script = failure::is_syntax_error(&set);
+    let has_getex = !failure::is_unknown_command(&getex);
+    accept_write(role, "SET", set)?;
+    if has_getex {
+        accept(role, "GETEX", getex)?;
+    } else if let Some(version @ ..OLDEST_VERSION) = info.major_version {
+        let fix = format!("upgrade it to {OLDEST_VERSION}.0 or later");
+        return Err(unfit(format!("Redis {version} is too old; {fix}")));
+    }
+
+    let mut probes = probes(id, has_getex, waits_for_replicas);
+    if role == ServerRole::Primary && !info.is_standalone {
+        let ids = (1..=SLOT_PROBES).map(|byte| RecordId::from_bytes([byte; 32]));
+        probes.extend(ids.map(|id| ("PTTL", plain("PTTL", &RedisKey::new(id)))));
+    }
+    let (names, commands): (Vec<_>, Vec<_>) = probes.into_iter().unzip();
+    for (name, reply) in names.into_iter().zip(exchange(commands).await?) {
+        match name {
+            // These fail by design, for a missing key and a zero expiry.
+            "RENAMENX" | "SET" => accept_write(role, name, reply)?,
+            _ => accept(role, name, reply)?,
+        }
+    }
+
+    Ok(Abilities { inserts_by_script, has_set_if_equal: swap == Value::Nil })
+}
+
+fn plain(name: &str, key: &RedisKey) -> Cmd {
+    redis::cmd(name).arg(key.as_bytes()).take()
+}
+
+fn deletion(id: RecordId) -> Write {
+    Write::new(id, Bytes::new(), Duration::ZERO)
+}
+
+/// Calls that need what the scripts do, whose own commands are checked only once they reach them.
+/// They load the scripts as well.
+fn probes(id: RecordId, has_getex: bool, waits_for_replicas: bool) -> Vec<(&'static str, Cmd)> {
+    let key = &RedisKey::new(id);
+    let mut probes = Vec::from(["GET", "PTTL", "DEL"].map(|name| (name, plain(name, key))));
+    if !has_getex {
+        probes.push(("RENAMENX", plain("RENAMENX", key).arg(key.as_bytes()).take()));
+    }
+    let swap = |by| command::swap(by, key, b"", &deletion(id));
+    probes.extend([
+        ("EVAL", command::read(ScriptNaming::Source, key)),
+        ("EVAL", swap(ScriptNaming::Source)),
+        ("EVAL", command::raise_canary(id, 0, u64::MAX)),
+        ("EVALSHA", swap(ScriptNaming::Digest)),
+        ("SET", command::insert(ScriptNaming::Source, key, &deletion(id))),
+    ]);
+    if waits_for_replicas {
+        probes.push(("WAIT", redis::cmd("WAIT").arg(0).arg(1).take()));
+    }
+    probes
+}
+
+/// Judges the reply to a write that is built to fail, so that only a known refusal counts.
+fn accept_write(role: ServerRole, name: &str, reply: Value) -> Result<(), StoreError> {
+    match failure::of_reply(reply.clone()).kind() {
+        StoreErrorKind::Refused => accept(role, name, reply),
+        _ => Ok(()),
+    }
+}
+
+/// Judges the reply to a probe. A primary that is full, or short of replicas, is still the primary.
+fn accept(role: ServerRole, name: &str, reply: Value) -> Result<(), StoreError> {
+    let has = |code| failure::has_code(&reply, code);
+    let Value::ServerError(error) = &reply else {
+        return Ok(());
+    };
+    if has("NOREPLICAS") || has("MISCONF") || has("NOSCRIPT") || failure::is_full(&reply) {
+        return Ok(());
+    }
+    if failure::is_redirect(&reply) && role != ServerRole::Primary {
+        return Ok(());
+    }
+    let message = if has("MOVED") || has("ASK") {
+        "it is one node of a Redis Cluster; use connect_cluster".to_owned()
+    } else if has("NOPERM") {
+        let rule = name.to_lowercase();
+        format!("the Redis user lacks a permission for {name}; allow +{rule} on ~once:*")
+    } else if !failure::is_unknown_command(&reply)
+        && failure::of_reply(reply.clone()).kind() == StoreErrorKind::Refused
+    {
+        return Err(failure::of_reply(reply));
+    } else {
+        let fix = match name {
+            "WAIT" => "replica_acks needs it, so leave replica_acks at 0 or use another server",
+            "EVAL" | "EVALSHA" => "the store needs Lua scripts, so turn them on",
+            "SET" => "allow it, or use connect_sentinel if this is a Sentinel's port",
+            _ => "the store needs it, so allow it",
+        };
+        format!("the server does not accept {name}; {fix}")
+    };
+    Err(unfit_by(message, error.clone()))
+}
+
+pub(super) fn warn_of_hidden_role(server: &str) {
+    tracing::warn!(
+        server,
+        "Redis does not say whether it is a primary, so a writable replica would be taken for the \
+         primary; keep replica-read-only set to yes"
+    );
+}
 
 /// A connection, and what is known of the server at its other end.
-pub(super) struct Session {
+pub(super) struct RedisSession {
     pub(super) connection: MultiplexedConnection,
     /// Tells this connection from every other.
     pub(super) number: u64,
     pub(super) abilities: Abilities,
-    /// Absent where the role does not matter, or the server hides it.
-    pub(super) role: Option<RoleWatch>,
+    /// Absent for a server that is only asked where the records are.
+    pub(super) checkup: Option<Checkup>,
+    pub(super) hides_role: bool,
     /// It hangs up on a command that has no key, as twemproxy does.
     pub(super) hangs_up: bool,
 }
 
-/// `limit` is the time allowed for each step.
+/// `limit` is the time allowed for each step. With no `needs`, the server only has to answer.
 pub(super) async fn open(
     endpoint: &Endpoint,
     credentials: Option<&RedisCredentials>,
-    needs: Needs,
+    needs: Option<&LinkNeeds>,
+    occasion: Occasion,
     limit: Duration,
-) -> Result<(Session, Driver), StoreError> {
+) -> Result<(RedisSession, SocketDriver), StoreError> {
     let unusable =
         |error: StoreError| refused_by(format!("cannot use Redis at {endpoint}: {error}"), error);
     let greet = || async {
@@ -43,54 +213,80 @@ pub(super) async fn open(
     let dial = || async {
         timeout(limit, greet()).await.unwrap_or_else(|_| Err(failure::silent(endpoint)))
     };
-    let (mut connection, mut driver, _pong) = dial().await?;
-    #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
-    if needs.role == Role::Informant {
-        let error = failure::of_reply(_pong);
+    let (mut connection, mut driver, pong) = dial().await?;
+    let Some(&LinkNeeds { role, waits_for_replicas, ref watch }) = needs else {
+        let error = failure::of_reply(pong);
         return match error.kind() {
-            crate::store::StoreErrorKind::Refused => Err(unusable(error)),
-            _ => Ok((Session::new(connection, Abilities::default(), None, false), driver)),
+            StoreErrorKind::Refused => Err(unusable(error)),
+            _ => Ok((RedisSession::new(connection), driver)),
         };
-    }
+    };
 
-    let (mut identity, mut hangs_up) = (None, false);
-    for question in Question::IN_ORDER {
+    let (mut info, mut questions, mut hangs_up) = (ServerInfo::default(), Vec::new(), false);
+    for question in [Question::Info, Question::Hello] {
         // A connection can break by chance, which must not pass for a server that hides its role.
         for is_last_try in [false, true] {
             match driving(&mut driver, limit, ask(&connection, question.command())).await {
                 Ok(reply) => {
-                    (identity, hangs_up) = (question.read(&reply), false);
+                    info.read(question, &reply);
+                    // A refused `INFO` is asked again, since the permission can be granted later.
+                    let is_needed = question == Question::Info && watch.checks_eviction();
+                    if is_needed || !matches!(reply, Value::ServerError(_)) {
+                        questions.push(question);
+                    }
+                    hangs_up = false;
                     break;
                 }
                 Err(_) => ((connection, driver, _), hangs_up) = (dial().await?, is_last_try),
             }
         }
-        if identity.is_some() {
+        if info.is_replica.is_some() || info.is_sentinel {
             break;
         }
     }
-    if hangs_up && needs.waits_for_replicas {
-        let cure = "the proxy hangs up on WAIT; replica_acks needs it, so leave that at 0";
-        return Err(unusable(failure::unfit(cure)));
+    if hangs_up && waits_for_replicas {
+        let message =
+            "the proxy hangs up on WAIT, which replica_acks needs; leave replica_acks at 0";
+        return Err(unusable(unfit(message)));
     }
     let exchange = |commands: Vec<Cmd>| {
         let mut connection = connection.clone();
-        async move { pipeline::exchange(&mut connection, commands).await }
+        async move { command::exchange(&mut connection, commands).await }
     };
-    let abilities = driving(&mut driver, limit, server::check(needs, identity, exchange)).await;
-    let watched = identity.filter(|_| needs.role == Role::Primary);
-    Ok((Session::new(connection, abilities.map_err(unusable)?, watched, hangs_up), driver))
+    let checks = check(role, waits_for_replicas, &info, exchange);
+    let abilities = driving(&mut driver, limit, checks).await.map_err(unusable)?;
+    let checkup = Checkup::new(Arc::clone(watch), questions, role == ServerRole::Primary);
+    let first_checkup = checkup.confirm(occasion, |command| ask(&connection, command));
+    driving(&mut driver, limit, first_checkup).await.map_err(unusable)?;
+    let hides_role = role == ServerRole::Primary && info.is_replica.is_none();
+    let checkup = Some(checkup);
+    Ok((
+        RedisSession { abilities, checkup, hides_role, hangs_up, ..RedisSession::new(connection) },
+        driver,
+    ))
 }
 
-impl Session {
-    fn new(
-        connection: MultiplexedConnection,
-        abilities: Abilities,
-        watched: Option<Identity>,
-        hangs_up: bool,
-    ) -> Self {
-        let role = watched.map(|identity| RoleWatch::new(identity.question));
-        Self { connection, number: rand::random(), abilities, role, hangs_up }
+impl RedisSession {
+    fn new(connection: MultiplexedConnection) -> Self {
+        Self {
+            connection,
+            number: rand::random(),
+            abilities: Abilities::default(),
+            checkup: None,
+            hides_role: false,
+            hangs_up: false,
+        }
+    }
+
+    /// Fails if the server must not be given a claim now.
+    pub(super) fn admit_claim(&self) -> Result<(), StoreError> {
+        self.checkup.as_ref().map_or(Ok(()), |checkup| checkup.watch.admit_claim())
+    }
+
+    pub(super) fn report_loss(&self) {
+        if let Some(checkup) = &self.checkup {
+            checkup.watch.report_loss();
+        }
     }
 
     /// Sends a command of the link's own.
@@ -105,7 +301,7 @@ async fn ask(connection: &MultiplexedConnection, command: Cmd) -> Result<Value, 
 
 /// After an error, the driver may have ended, and must not be used again.
 async fn driving<T>(
-    driver: &mut Driver,
+    driver: &mut SocketDriver,
     limit: Duration,
     work: impl Future<Output = Result<T, StoreError>>,
 ) -> Result<T, StoreError> {

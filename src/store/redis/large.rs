@@ -20,15 +20,15 @@ pub(super) fn is_large(size: usize) -> bool {
     size > LARGE
 }
 
-pub(super) struct Budget(Semaphore);
+pub(super) struct LargeCallBudget(Semaphore);
 
-impl Default for Budget {
+impl Default for LargeCallBudget {
     fn default() -> Self {
         Self(Semaphore::new(BUDGET as usize))
     }
 }
 
-impl Budget {
+impl LargeCallBudget {
     /// Waits, in turn, until there is room for a large call. The caller's deadline ends the wait.
     pub(super) async fn admit(&self, size: usize) -> Option<SemaphorePermit<'_>> {
         if !is_large(size) {
@@ -41,15 +41,15 @@ impl Budget {
 
 /// The sizes of large values that were lately written or read, since a claim that meets one gets it
 /// as its reply. A wrong entry only sends a command over the other connection.
-pub(super) struct Sizes(Box<[AtomicU64]>);
+pub(super) struct LargeSizes(Box<[AtomicU64]>);
 
-impl Default for Sizes {
+impl Default for LargeSizes {
     fn default() -> Self {
         Self((0..REMEMBERED).map(|_| AtomicU64::new(0)).collect())
     }
 }
 
-impl Sizes {
+impl LargeSizes {
     /// The size of the record's value if it is known to be large, and otherwise zero.
     pub(super) fn expect(&self, id: RecordId) -> usize {
         let (entry, tag) = self.entry(id);

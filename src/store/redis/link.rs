@@ -7,67 +7,63 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use redis::aio::MultiplexedConnection;
 use redis::{Cmd, Value};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use super::checkup::{CheckupResult, HEARTBEAT};
+use super::command;
 use super::credentials::RedisCredentials;
-use super::endpoint::{Driver, Endpoint};
+use super::endpoint::{Endpoint, SocketDriver};
 use super::failure::{self, refused};
-use super::handshake::{self, Session};
-use super::identity::ROLE_LASTS;
-use super::server::Needs;
-use super::{Task, pipeline};
+use super::handshake::{self, LinkNeeds, RedisSession};
+use super::runtimes::OwnedTask;
+use super::watch::Occasion;
 use crate::store::StoreError;
 
-/// How long a connection may be quiet before it is pinged.
-const HEARTBEAT: Duration = Duration::from_millis(400);
-/// The time after which a primary is asked again whether it is one.
-const ROLE_CHECK: Duration = Duration::from_secs(1);
 /// The least time between two attempts to connect.
 const REDIAL: Duration = Duration::from_millis(100);
 /// The least time allowed for the first attempt, when name caches are cold.
 pub(super) const FIRST_DIAL: Duration = Duration::from_secs(5);
 
 pub(super) struct Link {
-    shared: Arc<Shared>,
-    _keeper: Task,
+    shared: Arc<LinkKeeper>,
+    _keeper: OwnedTask,
 }
 
-struct Shared {
+struct LinkKeeper {
     endpoint: Endpoint,
-    needs: Needs,
+    needs: Option<LinkNeeds>,
     response_timeout: Duration,
-    state: watch::Sender<State>,
+    state: watch::Sender<LinkState>,
     /// Set by every reply, so a busy connection needs no ping.
     heard: AtomicBool,
     demoted: Notify,
 }
 
-enum State {
+enum LinkState {
     /// An attempt that is likely to succeed is under way, so calls wait for it.
     Dialing,
-    Up(Arc<Session>),
+    Up(Arc<RedisSession>),
     Down(StoreError),
 }
 
 impl Link {
-    /// Starts to connect, and returns at once.
+    /// Starts to connect, and returns at once. With no `needs`, the server only has to answer.
     pub(super) fn open(
         endpoint: Endpoint,
-        needs: impl Into<Needs>,
+        needs: Option<LinkNeeds>,
         response_timeout: Duration,
     ) -> Self {
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(LinkKeeper {
             endpoint,
-            needs: needs.into(),
+            needs,
             response_timeout,
-            state: watch::Sender::new(State::Dialing),
+            state: watch::Sender::new(LinkState::Dialing),
             heard: AtomicBool::new(false),
             demoted: Notify::new(),
         });
-        Self { _keeper: Task::spawn(Arc::clone(&shared).keep()), shared }
+        Self { _keeper: OwnedTask::spawn(Arc::clone(&shared).keep()), shared }
     }
 
     pub(super) fn endpoint(&self) -> &Endpoint {
@@ -75,32 +71,38 @@ impl Link {
     }
 
     /// The current session. While there is none, the error says why.
-    pub(super) async fn session(&self) -> Result<Arc<Session>, StoreError> {
+    pub(super) async fn session(&self) -> Result<Arc<RedisSession>, StoreError> {
         let settled = self.shared.state.borrow().settled();
         let session = match settled {
             Some(settled) => settled?,
             None => Box::pin(self.dialed()).await?,
         };
-        // The heartbeat keeps this fresh, unless the runtime has been idle.
-        if let Some(role) = session.role.as_ref().filter(|role| role.is_older_than(ROLE_LASTS)) {
-            Box::pin(role.confirm(|question| session.ask(question))).await?;
+        if let Some(checkup) = session.checkup.as_ref().filter(|checkup| checkup.is_overdue()) {
+            Box::pin(checkup.confirm(Occasion::Routine, |command| session.ask(command))).await?;
+            session.report_loss();
         }
         Ok(session)
     }
 
-    pub(super) async fn connection(&self) -> Result<MultiplexedConnection, StoreError> {
-        Ok(self.session().await?.connection.clone())
-    }
-
-    async fn dialed(&self) -> Result<Arc<Session>, StoreError> {
+    async fn dialed(&self) -> Result<Arc<RedisSession>, StoreError> {
         let mut states = self.shared.state.subscribe();
-        let state = states.wait_for(|state| !matches!(state, State::Dialing)).await;
+        let state = states.wait_for(|state| !matches!(state, LinkState::Dialing)).await;
         state.ok().and_then(|state| state.settled()).unwrap_or_else(|| Err(self.shared.closed()))
     }
 
     /// Sends one command. The server's errors are replies.
-    pub(super) async fn send(&self, command: &Cmd) -> Result<Value, StoreError> {
-        let mut connection = self.connection().await?;
+    #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
+    pub(super) async fn ask(&self, command: &Cmd) -> Result<Value, StoreError> {
+        self.send(&*self.session().await?, command).await
+    }
+
+    /// Sends one command on `session`. The server's errors are replies.
+    pub(super) async fn send(
+        &self,
+        session: &RedisSession,
+        command: &Cmd,
+    ) -> Result<Value, StoreError> {
+        let mut connection = session.connection.clone();
         let reply = connection.send_packed_command(command).await.map_err(failure::unanswered)?;
         self.note(&reply);
         Ok(reply)
@@ -109,20 +111,16 @@ impl Link {
     /// Sends commands of `session` with no other between them, and gives each reply.
     pub(super) async fn exchange(
         &self,
-        session: &Session,
+        session: &RedisSession,
         commands: Vec<Cmd>,
     ) -> Result<Vec<Value>, StoreError> {
-        let replies = pipeline::exchange(&mut session.connection.clone(), commands).await?;
+        let replies = command::exchange(&mut session.connection.clone(), commands).await?;
         replies.iter().for_each(|reply| self.note(reply));
         Ok(replies)
     }
 
     pub(super) fn is_down(&self) -> bool {
-        matches!(*self.shared.state.borrow(), State::Down(_))
-    }
-
-    pub(super) fn swaps_together(&self) -> bool {
-        matches!(&*self.shared.state.borrow(), State::Up(up) if up.abilities.swaps_together)
+        matches!(*self.shared.state.borrow(), LinkState::Down(_))
     }
 
     /// Takes in what a reply says about the connection.
@@ -137,8 +135,8 @@ impl Link {
     }
 }
 
-impl State {
-    fn settled(&self) -> Option<Result<Arc<Session>, StoreError>> {
+impl LinkState {
+    fn settled(&self) -> Option<Result<Arc<RedisSession>, StoreError>> {
         match self {
             Self::Dialing => None,
             Self::Up(session) => Some(Ok(Arc::clone(session))),
@@ -147,26 +145,30 @@ impl State {
     }
 }
 
-impl Shared {
+impl LinkKeeper {
     async fn keep(self: Arc<Self>) {
         let server = self.endpoint.to_string();
         let usual_limit = self.response_timeout * 3 / 2;
         let mut limit = usual_limit.max(FIRST_DIAL);
-        let mut was_lost = false;
+        let mut occasion = Occasion::FirstConnection;
         loop {
             let next_attempt = Instant::now() + REDIAL;
-            match self.connect(limit).await {
+            match self.connect(occasion, limit).await {
                 Ok((session, driver, credentials)) => {
-                    if was_lost {
+                    if occasion == Occasion::Reconnection {
                         tracing::info!(server, "connected to Redis again");
                     }
                     let session = Arc::new(session);
-                    self.state.send_replace(State::Up(Arc::clone(&session)));
+                    // In one step, so that neither the restore nor a call comes before the other.
+                    self.state.send_modify(|state| {
+                        *state = LinkState::Up(Arc::clone(&session));
+                        session.report_loss();
+                    });
                     self.serve(&session, driver, credentials).await;
                     tracing::warn!(server, "lost the connection to Redis");
-                    was_lost = true;
+                    occasion = Occasion::Reconnection;
                 }
-                Err(error) => drop(self.state.send_replace(State::Down(error))),
+                Err(error) => drop(self.state.send_replace(LinkState::Down(error))),
             }
             limit = usual_limit;
             sleep_until(next_attempt).await;
@@ -175,20 +177,27 @@ impl Shared {
 
     async fn connect(
         &self,
+        occasion: Occasion,
         limit: Duration,
-    ) -> Result<(Session, Driver, Option<RedisCredentials>), StoreError> {
+    ) -> Result<(RedisSession, SocketDriver, Option<RedisCredentials>), StoreError> {
         let credentials = self.endpoint.credentials().await?;
-        let opening = handshake::open(&self.endpoint, credentials.as_ref(), self.needs, limit);
+        let needs = self.needs.as_ref();
+        let opening = handshake::open(&self.endpoint, credentials.as_ref(), needs, occasion, limit);
         let (session, driver) = opening.await?;
         Ok((session, driver, credentials))
     }
 
     /// Drives the connection until it is of no more use.
-    async fn serve(&self, session: &Session, mut driver: Driver, login: Option<RedisCredentials>) {
+    async fn serve(
+        &self,
+        session: &RedisSession,
+        mut driver: SocketDriver,
+        login: Option<RedisCredentials>,
+    ) {
         let next = tokio::select! {
             biased;
-            () = &mut driver => State::Dialing,
-            () = self.demoted.notified() => State::Dialing,
+            () = &mut driver => LinkState::Dialing,
+            () = self.demoted.notified() => LinkState::Dialing,
             next = self.watch(session) => next,
             next = self.stay_logged_in(session, login) => next,
         };
@@ -196,23 +205,27 @@ impl Shared {
     }
 
     /// Ends when the server falls silent, or has become a replica.
-    async fn watch(&self, session: &Session) -> State {
+    async fn watch(&self, session: &RedisSession) -> LinkState {
         loop {
             sleep(HEARTBEAT).await;
-            let role = session.role.as_ref().filter(|role| role.is_older_than(ROLE_CHECK));
-            if self.heard.swap(false, Ordering::Relaxed) && role.is_none() {
-                continue;
-            }
-            let is_demoted = async {
-                match role {
-                    Some(role) => role.is_demoted(|question| session.ask(question)).await,
-                    None => session.ask(redis::cmd("PING")).await.map(|_| false),
+            let was_heard = self.heard.swap(false, Ordering::Relaxed);
+            let ask = |command| session.ask(command);
+            let heartbeat = async {
+                let result = match &session.checkup {
+                    Some(checkup) => checkup.run(Occasion::Routine, ask).await?,
+                    None => CheckupResult::Skipped,
+                };
+                if result == CheckupResult::Skipped && !was_heard {
+                    session.ask(redis::cmd("PING")).await?;
                 }
+                Ok::<_, StoreError>(result)
             };
-            match timeout(self.response_timeout, is_demoted).await {
-                Ok(Ok(true)) => return State::Dialing,
+            let result = timeout(self.response_timeout, heartbeat).await;
+            session.report_loss();
+            match result {
+                Ok(Ok(CheckupResult::Demoted)) => return LinkState::Dialing,
                 Err(_) if !self.heard.load(Ordering::Relaxed) => {
-                    return State::Down(failure::silent(&self.endpoint));
+                    return LinkState::Down(failure::silent(&self.endpoint));
                 }
                 _ => {}
             }
@@ -220,7 +233,11 @@ impl Shared {
     }
 
     /// Logs in again whenever the credentials change, since hosts end a session whose token expires.
-    async fn stay_logged_in(&self, session: &Session, login: Option<RedisCredentials>) -> State {
+    async fn stay_logged_in(
+        &self,
+        session: &RedisSession,
+        login: Option<RedisCredentials>,
+    ) -> LinkState {
         let Some(mut login) = login else {
             return std::future::pending().await;
         };
@@ -233,7 +250,7 @@ impl Shared {
                 login = latest;
             } else {
                 // The server's own words are left out: they can quote the password.
-                tracing::warn!(server = %self.endpoint, "Redis did not take the new credentials");
+                tracing::warn!(server = %self.endpoint, "Redis rejected the new credentials");
             }
         }
     }

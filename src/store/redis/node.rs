@@ -5,25 +5,25 @@ use std::time::Duration;
 
 use redis::{Cmd, Value};
 
-use super::batch::Batcher;
 use super::endpoint::Endpoint;
-use super::eviction::Eviction;
+use super::handshake::{self, Abilities, LinkNeeds, RedisSession, ServerRole};
 use super::large;
 use super::link::Link;
 use super::replication::{Acks, Replicator};
-use super::server::{self, Abilities, Needs, Role};
+use super::watch::{ServerWatch, Watches};
 use crate::store::{StoreError, StoreErrorKind};
 
-/// The settings that every node of a store shares.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Settings {
+/// What every node of a store shares.
+#[derive(Clone)]
+pub(super) struct RedisSettings {
     pub(super) response_timeout: Duration,
     pub(super) acks: Acks,
+    pub(super) watches: Arc<Watches>,
 }
 
 /// What decides on the connection that a command takes.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Load {
+pub(super) struct CallLoad {
     pub(super) starts_run: bool,
     pub(super) waits_for_replicas: bool,
     /// The bytes of the values that it carries, or is expected to get.
@@ -31,33 +31,44 @@ pub(super) struct Load {
 }
 
 pub(super) struct Node {
-    role: Role,
-    settings: Settings,
+    role: ServerRole,
+    settings: RedisSettings,
     small: Lane,
     /// Opened for the first large value, so that those never hold up the small ones.
     large: OnceLock<Lane>,
-    batcher: Option<Batcher>,
-    eviction: Arc<Eviction>,
-    _eviction_watch: super::Task,
-    #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
-    late_check: OnceLock<super::Task>,
+    pub(super) watch: Arc<ServerWatch>,
 }
 
 /// A connection, and another for claims if those wait for replicas.
 struct Lane {
-    link: Arc<Link>,
+    link: Link,
     replicator: Option<Replicator>,
 }
 
 impl Lane {
-    fn open(endpoint: Endpoint, role: Role, settings: Settings) -> Self {
-        let Settings { response_timeout, acks } = settings;
+    fn open(
+        endpoint: Endpoint,
+        role: ServerRole,
+        watch: &Arc<ServerWatch>,
+        settings: &RedisSettings,
+    ) -> Self {
+        let RedisSettings { response_timeout, acks, .. } = *settings;
+        let needs = |waits_for_replicas| {
+            Some(LinkNeeds { role, waits_for_replicas, watch: Arc::clone(watch) })
+        };
         let replicator = (acks.replicas > 0).then(|| {
-            let needs = Needs { role, waits_for_replicas: true };
-            let link = Link::open(endpoint.clone(), needs, response_timeout + acks.timeout);
+            let link = Link::open(endpoint.clone(), needs(true), response_timeout + acks.timeout);
             Replicator::start(link, acks)
         });
-        Self { link: Arc::new(Link::open(endpoint, role, response_timeout)), replicator }
+        Self { link: Link::open(endpoint, needs(false), response_timeout), replicator }
+    }
+
+    async fn session(&self, load: CallLoad) -> Result<Arc<RedisSession>, StoreError> {
+        let session = self.link.session().await?;
+        if load.starts_run {
+            session.admit_claim()?;
+        }
+        Ok(session)
     }
 
     fn is_down(&self) -> bool {
@@ -67,60 +78,40 @@ impl Lane {
 
 impl Node {
     /// Starts to connect, and returns at once.
-    pub(super) fn open(endpoint: Endpoint, role: Role, settings: Settings) -> Self {
-        let small = Lane::open(endpoint, role, settings);
-        // In a cluster a script's keys must share a slot, which two records almost never do.
-        let batcher = (role == Role::Primary).then(|| Batcher::start(Arc::clone(&small.link)));
-        let eviction = Arc::new(Eviction::default());
-        let watch = Arc::clone(&eviction).watch(Arc::clone(&small.link));
-        Self {
-            role,
-            settings,
-            small,
-            large: OnceLock::new(),
-            batcher,
-            eviction,
-            _eviction_watch: super::Task::spawn(watch),
-            #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
-            late_check: OnceLock::new(),
+    pub(super) fn open(endpoint: Endpoint, role: ServerRole, settings: &RedisSettings) -> Self {
+        let watch = settings.watches.of(endpoint.to_string());
+        #[cfg(feature = "redis-cluster")]
+        if let ServerRole::Member(probe) = role {
+            watch.place_canary(probe);
         }
+        let small = Lane::open(endpoint, role, &watch, settings);
+        Self { role, settings: settings.clone(), small, large: OnceLock::new(), watch }
     }
 
     pub(super) fn endpoint(&self) -> &Endpoint {
         self.small.link.endpoint()
     }
 
-    /// Waits for the first attempt to connect, and warns of what the server may do wrong.
+    /// Waits for the first attempt to connect, and fails if the server can evict records.
     pub(super) async fn check(&self) -> Result<Abilities, StoreError> {
         if let Some(replicator) = &self.small.replicator {
             replicator.link.session().await?;
         }
-        warn_of_risks(&self.small.link, self.role, &self.eviction).await
-    }
-
-    /// Gives the warnings of [`check`](Self::check) in the background, once the server answers.
-    #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
-    pub(super) fn check_later(&self) {
-        let (link, role) = (Arc::clone(&self.small.link), self.role);
-        let eviction = Arc::clone(&self.eviction);
-        let check = super::Task::spawn(async move {
-            while warn_of_risks(&link, role, &eviction).await.is_err() {
-                tokio::time::sleep(Duration::from_secs(1)).await;
-            }
-        });
-        self.late_check.get_or_init(|| check);
-    }
-
-    pub(super) async fn send(&self, command: &Cmd, load: Load) -> Result<Value, StoreError> {
-        if let Some(full) = load.starts_run.then(|| self.eviction.refusal()).flatten() {
-            return Ok(full);
+        let session = self.small.link.session().await?;
+        self.watch.rule_out_eviction()?;
+        if session.hides_role {
+            handshake::warn_of_hidden_role(&self.endpoint().to_string());
         }
+        Ok(session.abilities)
+    }
+
+    pub(super) async fn send(&self, command: &Cmd, load: CallLoad) -> Result<Value, StoreError> {
         let lane = self.lane(load);
         match &lane.replicator {
             Some(replicator) if load.waits_for_replicas => {
-                replicator.send(vec![command.clone()]).await
+                replicator.send(vec![command.clone()], load.starts_run).await
             }
-            _ => lane.link.send(command).await,
+            _ => lane.link.send(&*lane.session(load).await?, command).await,
         }
     }
 
@@ -138,51 +129,32 @@ impl Node {
         Ok((session.number, link.exchange(&session, commands).await?))
     }
 
-    /// The queue for swaps that can share a call, if this server takes those.
-    pub(super) fn batcher(&self) -> Option<&Batcher> {
-        self.batcher.as_ref().filter(|_| self.small.link.swaps_together())
-    }
-
     #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
     pub(super) fn is_down(&self) -> bool {
         self.small.link.is_down()
     }
 
     /// A server that takes no further connection still gets its large values.
-    fn lane(&self, load: Load) -> &Lane {
+    fn lane(&self, load: CallLoad) -> &Lane {
         if !large::is_large(load.size) || self.small.is_down() {
             return &self.small;
         }
-        let open = || Lane::open(self.endpoint().clone(), self.role, self.settings);
+        let open = || Lane::open(self.endpoint().clone(), self.role, &self.watch, &self.settings);
         Some(self.large.get_or_init(open)).filter(|lane| !lane.is_down()).unwrap_or(&self.small)
     }
 
     /// Sends a command for a slot that this node is still taking over.
     #[cfg(feature = "redis-cluster")]
-    pub(super) async fn send_asking(&self, command: &Cmd, load: Load) -> Result<Value, StoreError> {
-        if let Some(full) = load.starts_run.then(|| self.eviction.refusal()).flatten() {
-            return Ok(full);
-        }
+    pub(super) async fn send_asking(
+        &self,
+        command: &Cmd,
+        load: CallLoad,
+    ) -> Result<Value, StoreError> {
         let (lane, commands) = (self.lane(load), vec![redis::cmd("ASKING"), command.clone()]);
         if let Some(replicator) = lane.replicator.as_ref().filter(|_| load.waits_for_replicas) {
-            return replicator.send(commands).await;
+            return replicator.send(commands, load.starts_run).await;
         }
-        let session = lane.link.session().await?;
+        let session = lane.session(load).await?;
         lane.link.exchange(&session, commands).await?.pop().ok_or_else(super::failure::unreadable)
     }
-}
-
-async fn warn_of_risks(
-    link: &Link,
-    role: Role,
-    eviction: &Eviction,
-) -> Result<Abilities, StoreError> {
-    let (session, server) = (link.session().await?, link.endpoint().to_string());
-    if !session.hangs_up {
-        eviction.note(&server, link.send(&Eviction::question()).await?);
-    }
-    if role == Role::Primary && session.role.is_none() {
-        server::warn_of_hidden_role(&server);
-    }
-    Ok(session.abilities)
 }

@@ -6,13 +6,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bytes::Bytes;
 use redis::{Cmd, Value};
 
-use super::command::{self, Key};
+use super::command::{self, RedisKey, ScriptNaming};
 use super::failure;
-use super::large::{self, Budget, Sizes};
-use super::node::Load;
+use super::handshake::Abilities;
+use super::large::{LargeCallBudget, LargeSizes};
+use super::node::CallLoad;
 use super::route::Route;
-use super::script::Naming;
-use super::server::Abilities;
 use crate::RecordId;
 use crate::store::{Entry, StoreError, StoreErrorKind, Write, Written};
 
@@ -22,8 +21,10 @@ pub(super) struct Operations {
     waits_for_replicas: bool,
     /// Set once a server has shown that it lacks `SET NX GET`.
     inserts_by_script: AtomicBool,
-    budget: Budget,
-    sizes: Arc<Sizes>,
+    /// Cleared once a server has shown that it lacks `SET IFEQ`.
+    has_set_if_equal: AtomicBool,
+    budget: LargeCallBudget,
+    sizes: Arc<LargeSizes>,
 }
 
 impl Operations {
@@ -31,22 +32,38 @@ impl Operations {
         route: Route,
         abilities: Abilities,
         waits_for_replicas: bool,
-        sizes: Arc<Sizes>,
+        sizes: Arc<LargeSizes>,
     ) -> Self {
-        let inserts_by_script = abilities.inserts_by_script.into();
-        Self { route, waits_for_replicas, inserts_by_script, budget: Budget::default(), sizes }
+        Self {
+            route,
+            waits_for_replicas,
+            inserts_by_script: abilities.inserts_by_script.into(),
+            has_set_if_equal: abilities.has_set_if_equal.into(),
+            budget: LargeCallBudget::default(),
+            sizes,
+        }
     }
 
     pub(super) async fn insert(&self, write: &Write) -> Result<Written, StoreError> {
-        let (key, load) = (Key::new(write.id), self.load(write, 0));
+        let (key, load) = (RedisKey::new(write.id), self.load(write, 0));
         // Before the command is built, since that copies the value.
         let _room = self.budget.admit(load.size).await;
-        let written = self.send_insert(&key, write, load).await;
+        let mut written = self.send_insert(&key, write, load).await;
+        // A server that takes no claims still answers duplicates.
+        let is_refused = |error: &StoreError| {
+            error.kind() == StoreErrorKind::Full || failure::is_no_claims(error)
+        };
+        if written.as_ref().is_err_and(is_refused) {
+            written = Box::pin(self.read_value(&key, load))
+                .await
+                .map_or(written, |found| Ok(Written::Found(found)));
+        }
         self.finish(&key, write, load, written).await
     }
 
     pub(super) async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
-        let (key, load) = (Key::new(id), Load { size: self.sizes.expect(id), ..Load::default() });
+        let (key, load) =
+            (RedisKey::new(id), CallLoad { size: self.sizes.expect(id), ..CallLoad::default() });
         let _room = self.budget.admit(load.size).await;
         let entry = command::entry(self.script(&key, load, |by| command::read(by, &key)).await?)?;
         self.sizes.note(id, entry.as_ref().map_or(0, |entry| entry.value.len()));
@@ -59,45 +76,36 @@ impl Operations {
         write: &Write,
     ) -> Result<Written, StoreError> {
         let load = self.load(write, expected.len());
-        let can_share = !load.starts_run && !load.waits_for_replicas && !large::is_large(load.size);
-        let node = if can_share { self.route.only_node()? } else { None };
-        let batcher = node.as_ref().and_then(|node| node.batcher());
-        let alone = batcher.and_then(|batcher| batcher.go_alone());
-        if let (Some(batcher), None) = (batcher, &alone)
-            && batcher.swap(expected.clone(), write.clone()).await?
-        {
-            return Ok(Written::Applied);
-        }
-        let (key, _room) = (Key::new(write.id), self.budget.admit(load.size).await);
+        let (key, _room) = (RedisKey::new(write.id), self.budget.admit(load.size).await);
         let written = self.send_swap(&key, expected, write, load).await;
         self.finish(&key, write, load, written).await
     }
 
-    fn load(&self, write: &Write, expected: usize) -> Load {
+    fn load(&self, write: &Write, expected: usize) -> CallLoad {
         let size = (write.value.len() + expected).max(self.sizes.expect(write.id));
         self.sizes.note(write.id, write.value.len());
         let waits_for_replicas = self.waits_for_replicas && (write.is_claim || write.upholds_run);
-        Load { starts_run: write.starts_run(), waits_for_replicas, size }
+        CallLoad { starts_run: write.starts_run(), waits_for_replicas, size }
     }
 
     async fn script(
         &self,
-        key: &Key,
-        load: Load,
-        call: impl Fn(Naming) -> Cmd,
+        key: &RedisKey,
+        load: CallLoad,
+        call: impl Fn(ScriptNaming) -> Cmd,
     ) -> Result<Value, StoreError> {
-        let reply = self.route.send(key, &call(Naming::Digest), load).await?;
+        let reply = self.route.send(key, &call(ScriptNaming::Digest), load).await?;
         if failure::has_code(&reply, "NOSCRIPT") {
-            return self.route.send(key, &call(Naming::Source), load).await;
+            return self.route.send(key, &call(ScriptNaming::Source), load).await;
         }
         Ok(reply)
     }
 
     async fn send_insert(
         &self,
-        key: &Key,
+        key: &RedisKey,
         write: &Write,
-        load: Load,
+        load: CallLoad,
     ) -> Result<Written, StoreError> {
         let by_script = || Box::pin(self.script(key, load, |by| command::insert(by, key, write)));
         let mut reply = if self.inserts_by_script.load(Ordering::Relaxed) {
@@ -112,38 +120,52 @@ impl Operations {
         if failure::is_full(&reply) && !load.starts_run {
             reply = by_script().await?;
         }
-        if failure::is_full(&reply) {
-            reply = Box::pin(self.read_when_full(key, load)).await.unwrap_or(reply);
-        }
         command::written(reply)
     }
 
-    /// A full server turns `SET` down even where it would only have read.
-    async fn read_when_full(&self, key: &Key, load: Load) -> Option<Value> {
-        let load = Load { size: load.size, ..Load::default() };
+    async fn read_value(&self, key: &RedisKey, load: CallLoad) -> Option<Bytes> {
+        let load = CallLoad { size: load.size, ..CallLoad::default() };
         let mut reply = self.route.send(key, &command::get(key), load).await.ok()?;
         if failure::is_full(&reply) || failure::is_unknown_command(&reply) {
             reply = self.route.send(key, redis::cmd("GET").arg(key.as_bytes()), load).await.ok()?;
         }
-        matches!(reply, Value::BulkString(_)).then_some(reply)
+        match reply {
+            Value::BulkString(value) => Some(value.into()),
+            _ => None,
+        }
     }
 
     async fn send_swap(
         &self,
-        key: &Key,
+        key: &RedisKey,
         expected: &[u8],
         write: &Write,
-        load: Load,
+        load: CallLoad,
     ) -> Result<Written, StoreError> {
+        // `SET` cannot delete, and its `OK` is not the reply that the wait for replicas looks for.
+        let is_plain = !write.ttl.is_zero() && !load.waits_for_replicas;
+        if is_plain && self.has_set_if_equal.load(Ordering::Relaxed) {
+            let command = command::set_if_equal(key, expected, &write.value, write.ttl);
+            match self.route.send(key, &command, load).await? {
+                Value::Okay => return Ok(Written::Applied),
+                // The script says what the record holds instead, and can write to a full server.
+                Value::Nil => {}
+                reply if failure::is_full(&reply) => {}
+                reply if failure::is_syntax_error(&reply) => {
+                    self.has_set_if_equal.store(false, Ordering::Relaxed);
+                }
+                reply => return Err(failure::of_reply(reply)),
+            }
+        }
         let call = |by| command::swap(by, key, expected, write);
         command::written(self.script(key, load, call).await?)
     }
 
     async fn finish(
         &self,
-        key: &Key,
+        key: &RedisKey,
         write: &Write,
-        load: Load,
+        load: CallLoad,
         written: Result<Written, StoreError>,
     ) -> Result<Written, StoreError> {
         if let Ok(Written::Found(found)) = &written {
@@ -153,11 +175,19 @@ impl Operations {
                 return Box::pin(self.confirm(key, write, load)).await;
             }
         }
-        written.map_err(|error| if self.route.resends() { uncertain(error) } else { error })
+        written.map_err(|error| {
+            let may_have_landed = self.route.resends() && !failure::is_no_claims(&error);
+            if may_have_landed { uncertain(error) } else { error }
+        })
     }
 
     /// Writes the claim over itself, which gives `WAIT` something to cover.
-    async fn confirm(&self, key: &Key, write: &Write, load: Load) -> Result<Written, StoreError> {
+    async fn confirm(
+        &self,
+        key: &RedisKey,
+        write: &Write,
+        load: CallLoad,
+    ) -> Result<Written, StoreError> {
         match self.send_swap(key, &write.value, write, load).await {
             Ok(Written::Applied) => Ok(Written::Found(write.value.clone())),
             Ok(Written::Found(other)) => Ok(Written::Found(other)),

@@ -10,9 +10,9 @@ use redis::aio::MultiplexedConnection;
 use redis::{Cmd, Pipeline, Value};
 use tokio::sync::{mpsc, oneshot};
 
-use super::Task;
 use super::failure::{self, refused};
 use super::link::Link;
+use super::runtimes::OwnedTask;
 use crate::store::{StoreError, StoreErrorKind, millis};
 
 /// Claims that can wait for their turn on one server. Further ones are refused.
@@ -29,13 +29,14 @@ pub(super) struct Acks {
 
 pub(super) struct Replicator {
     pub(super) link: Arc<Link>,
-    queue: mpsc::Sender<Claim>,
-    _worker: Task,
+    queue: mpsc::Sender<ReplicatedWrite>,
+    _worker: OwnedTask,
 }
 
-struct Claim {
+struct ReplicatedWrite {
     /// The write comes last, after whatever prepares for it.
     commands: Vec<Cmd>,
+    starts_run: bool,
     reply: oneshot::Sender<Result<Value, StoreError>>,
 }
 
@@ -43,30 +44,39 @@ impl Replicator {
     pub(super) fn start(link: Link, acks: Acks) -> Self {
         let link = Arc::new(link);
         let (queue, claims) = mpsc::channel(QUEUE);
-        Self { _worker: Task::spawn(work(Arc::clone(&link), acks, claims)), link, queue }
+        Self { _worker: OwnedTask::spawn(work(Arc::clone(&link), acks, claims)), link, queue }
     }
 
     /// Gives the reply to the last command. If that applied a write, the replicas have it.
-    pub(super) async fn send(&self, commands: Vec<Cmd>) -> Result<Value, StoreError> {
+    pub(super) async fn send(
+        &self,
+        commands: Vec<Cmd>,
+        starts_run: bool,
+    ) -> Result<Value, StoreError> {
         let (reply, replied) = oneshot::channel();
         self.queue
-            .try_send(Claim { commands, reply })
+            .try_send(ReplicatedWrite { commands, starts_run, reply })
             .map_err(|_| refused("too many claims are waiting for Redis replicas"))?;
         replied.await.unwrap_or_else(|_| Err(failure::unreadable()))
     }
 }
 
-async fn work(link: Arc<Link>, acks: Acks, mut claims: mpsc::Receiver<Claim>) {
+async fn work(link: Arc<Link>, acks: Acks, mut claims: mpsc::Receiver<ReplicatedWrite>) {
     let mut batch = Vec::new();
     while claims.recv_many(&mut batch, BATCH).await > 0 {
-        let connection = link.connection().await;
+        let session = link.session().await;
+        if let Ok(Err(refusal)) = session.as_ref().map(|session| session.admit_claim()) {
+            for claim in batch.extract_if(.., |claim| claim.starts_run) {
+                let _ = claim.reply.send(Err(refusal.clone()));
+            }
+        }
         batch.retain(|claim| !claim.reply.is_closed());
         if batch.is_empty() {
             continue;
         }
         // The writes and their `WAIT` use this one connection, even if the link replaces it.
         let confirmed = async {
-            let mut connection = connection?;
+            let mut connection = session?.connection.clone();
             write(&link, &mut connection, &mut batch).await?;
             if batch.is_empty() { Ok(()) } else { wait(&mut connection, acks).await }
         };
@@ -81,7 +91,7 @@ async fn work(link: Arc<Link>, acks: Acks, mut claims: mpsc::Receiver<Claim>) {
 async fn write(
     link: &Link,
     connection: &mut MultiplexedConnection,
-    batch: &mut Vec<Claim>,
+    batch: &mut Vec<ReplicatedWrite>,
 ) -> Result<(), StoreError> {
     let mut pipeline = Pipeline::with_capacity(batch.len());
     let mut writes = Vec::with_capacity(batch.len());

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use redis::{Cmd, Value};
 
-use super::command::Key;
-use super::node::{Load, Node};
-use super::own::Own;
+use super::command::RedisKey;
+use super::endpoint::RedisShard;
+use super::node::{CallLoad, Node};
+use super::own::OwnConnection;
 use crate::store::StoreError;
 
 pub(super) enum Route {
@@ -16,24 +17,16 @@ pub(super) enum Route {
     Sentinel(super::sentinel::Sentinel),
     #[cfg(feature = "redis-cluster")]
     Cluster(super::cluster::Cluster),
-    Own(Arc<Own>),
-}
-
-/// A primary that a scan walks.
-pub(super) enum Shard {
-    Only,
-    /// A cluster's node, by its first slot and its address.
-    #[cfg(feature = "redis-cluster")]
-    Of(u16, super::endpoint::Address),
+    OwnConnection(Arc<OwnConnection>),
 }
 
 impl Route {
     /// Sends one command. The server's errors are replies.
     pub(super) async fn send(
         &self,
-        #[cfg_attr(not(feature = "redis-cluster"), expect(unused_variables))] key: &Key,
+        #[cfg_attr(not(feature = "redis-cluster"), expect(unused_variables))] key: &RedisKey,
         command: &Cmd,
-        load: Load,
+        load: CallLoad,
     ) -> Result<Value, StoreError> {
         match self {
             Self::Single(node) => node.send(command, load).await,
@@ -41,33 +34,21 @@ impl Route {
             Self::Sentinel(sentinel) => sentinel.usable_primary()?.send(command, load).await,
             #[cfg(feature = "redis-cluster")]
             Self::Cluster(cluster) => cluster.send(key, command, load).await,
-            Self::Own(connection) => connection.send(command).await,
-        }
-    }
-
-    /// The node that holds every record, if the store's own connections lead to just one.
-    pub(super) fn only_node(&self) -> Result<Option<Arc<Node>>, StoreError> {
-        match self {
-            Self::Single(node) => Ok(Some(Arc::clone(node))),
-            #[cfg(feature = "redis-sentinel")]
-            Self::Sentinel(sentinel) => sentinel.usable_primary().map(Some),
-            _ => Ok(None),
+            Self::OwnConnection(connection) => connection.send(command, load).await,
         }
     }
 
     /// The primaries, and a number that changes when records move between them.
-    pub(super) async fn shards(&self) -> Result<(u64, Vec<Shard>), StoreError> {
+    pub(super) async fn shards(&self) -> Result<(u64, Vec<RedisShard>), StoreError> {
         match self {
             #[cfg(feature = "redis-cluster")]
             Self::Cluster(cluster) => cluster.shards().await,
             #[cfg(feature = "redis-cluster")]
-            Self::Own(connection) if connection.is_cluster() => {
-                use super::cluster::slots;
-                // The connection finds a node by its slot, so a host that is left out stays out.
-                let asked = super::endpoint::Address::Tcp(String::new(), 0);
-                slots::shards(connection.send(&slots::question()).await?, &asked)
+            Self::OwnConnection(connection) if connection.is_cluster() => {
+                let (reply, asked) = connection.ask_for_slots().await?;
+                super::cluster::slots::shards(reply, &asked)
             }
-            _ => Ok((0, vec![Shard::Only])),
+            _ => Ok((0, vec![RedisShard::Only])),
         }
     }
 
@@ -75,7 +56,7 @@ impl Route {
     /// the store's own.
     pub(super) async fn exchange(
         &self,
-        shard: &Shard,
+        shard: &RedisShard,
         commands: Vec<Cmd>,
     ) -> Result<(Option<u64>, Vec<Value>), StoreError> {
         let (number, replies) = match self {
@@ -84,10 +65,10 @@ impl Route {
             Self::Sentinel(sentinel) => sentinel.usable_primary()?.exchange(commands).await?,
             #[cfg(feature = "redis-cluster")]
             Self::Cluster(cluster) => match shard {
-                Shard::Of(_, address) => cluster.node(address).exchange(commands).await?,
-                Shard::Only => return Err(super::failure::unreadable()),
+                RedisShard::Of(_, address) => cluster.node(address).exchange(commands).await?,
+                RedisShard::Only => return Err(super::failure::unreadable()),
             },
-            Self::Own(connection) => {
+            Self::OwnConnection(connection) => {
                 return Ok((None, connection.exchange(shard, commands).await?));
             }
         };
@@ -96,7 +77,7 @@ impl Route {
 
     /// Whether an error reply can be to the second copy of a command whose first has landed.
     pub(super) fn resends(&self) -> bool {
-        matches!(self, Self::Own(connection) if connection.is_cluster())
+        matches!(self, Self::OwnConnection(connection) if connection.is_cluster())
     }
 }
 
@@ -108,7 +89,7 @@ impl fmt::Debug for Route {
             Self::Sentinel(sentinel) => write!(f, "{}, by Sentinel", sentinel.primary().endpoint()),
             #[cfg(feature = "redis-cluster")]
             Self::Cluster(cluster) => write!(f, "the cluster of {}", cluster.seed()),
-            Self::Own(_) => f.write_str("the application's connection"),
+            Self::OwnConnection(_) => f.write_str("the application's connection"),
         }
     }
 }

@@ -11,9 +11,9 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::runtime::{Handle, Id};
 use tokio::sync::watch;
+use tokio::task::AbortHandle;
 use tokio::time::sleep;
 
-use super::Task;
 use super::failure::{refused, refused_by};
 use crate::store::StoreError;
 use crate::sync::RwLock;
@@ -21,27 +21,47 @@ use crate::sync::RwLock;
 /// The pause after a failed attempt to connect.
 const RETRY: Duration = Duration::from_millis(250);
 
+/// A background task that ends with its handle.
+pub(super) struct OwnedTask(AbortHandle);
+
+impl OwnedTask {
+    pub(super) fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self(tokio::spawn(work).abort_handle())
+    }
+
+    /// It ends with its runtime, too.
+    fn has_ended(&self) -> bool {
+        self.0.is_finished()
+    }
+}
+
+impl Drop for OwnedTask {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
 type Connect<T> = dyn Fn() -> BoxFuture<'static, Result<T, StoreError>> + Send + Sync;
 
 pub(super) struct PerRuntime<T> {
     connect: Arc<Connect<T>>,
-    locals: RwLock<Vec<Local<T>>>,
+    locals: RwLock<Vec<RuntimeSlot<T>>>,
 }
 
-struct Local<T> {
+struct RuntimeSlot<T> {
     runtime: Id,
-    progress: Arc<Progress<T>>,
+    progress: Arc<ConnectProgress<T>>,
     /// Lasts for as long as its runtime.
-    task: Task,
+    task: OwnedTask,
 }
 
-struct Progress<T> {
+struct ConnectProgress<T> {
     connected: OnceLock<Arc<T>>,
-    attempt: watch::Receiver<Attempt<T>>,
+    attempt: watch::Receiver<ConnectAttempt<T>>,
 }
 
 /// How the latest attempt to connect ended, if one has.
-type Attempt<T> = Option<Result<Arc<T>, StoreError>>;
+type ConnectAttempt<T> = Option<Result<Arc<T>, StoreError>>;
 
 impl<T: Send + Sync + 'static> PerRuntime<T> {
     /// On each runtime, `connect` is tried until it succeeds.
@@ -84,31 +104,31 @@ impl<T: Send + Sync + 'static> PerRuntime<T> {
             .unwrap_or_else(|| Err(refused("the Tokio runtime is ending, or has no timers or I/O")))
     }
 
-    fn progress(&self, runtime: Id) -> Arc<Progress<T>> {
+    fn progress(&self, runtime: Id) -> Arc<ConnectProgress<T>> {
         let mut locals = self.locals.write();
         if let Some(known) = find(&locals, runtime) {
             return Arc::clone(known);
         }
         locals.retain(|local| !local.task.has_ended());
         let (attempts, attempt) = watch::channel(None);
-        let progress = Arc::new(Progress { connected: OnceLock::new(), attempt });
+        let progress = Arc::new(ConnectProgress { connected: OnceLock::new(), attempt });
         let connect = Arc::clone(&self.connect);
-        let task = Task::spawn(keep_trying(connect, attempts, Arc::clone(&progress)));
-        locals.push(Local { runtime, progress: Arc::clone(&progress), task });
+        let task = OwnedTask::spawn(keep_trying(connect, attempts, Arc::clone(&progress)));
+        locals.push(RuntimeSlot { runtime, progress: Arc::clone(&progress), task });
         progress
     }
 }
 
 /// Tokio can give a new runtime the id of one that has ended.
-fn find<T>(locals: &[Local<T>], runtime: Id) -> Option<&Arc<Progress<T>>> {
+fn find<T>(locals: &[RuntimeSlot<T>], runtime: Id) -> Option<&Arc<ConnectProgress<T>>> {
     let local = locals.iter().find(|local| local.runtime == runtime && !local.task.has_ended());
     local.map(|local| &local.progress)
 }
 
 async fn keep_trying<T>(
     connect: Arc<Connect<T>>,
-    attempts: watch::Sender<Attempt<T>>,
-    progress: Arc<Progress<T>>,
+    attempts: watch::Sender<ConnectAttempt<T>>,
+    progress: Arc<ConnectProgress<T>>,
 ) {
     let mut logged = None;
     let connected = loop {

@@ -49,7 +49,9 @@ impl Tls {
             None => rustls_native_certs::load_native_certs().certs,
         });
         if roots.is_empty() {
-            return Err(refused("no root certificate to trust; give the server's CA to tls_ca"));
+            return Err(refused(
+                "there is no root certificate to trust; give the server's CA to tls_ca",
+            ));
         }
         Ok(roots)
     }

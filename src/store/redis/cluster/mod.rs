@@ -3,29 +3,28 @@
 //! A command is sent again only after a redirect, which says that it changed nothing. So an error
 //! means here what it means on one server.
 
-mod readiness;
 pub(super) mod slots;
-mod survey;
 
 use std::collections::{HashMap, HashSet};
+use std::error::Error;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use rand::seq::SliceRandom;
 use redis::{Cmd, Value};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use self::slots::{Range, Redirect, slot_of};
-use self::survey::survey;
-use super::Task;
-use super::command::{Key, PROBE};
-use super::endpoint::{Address, Endpoint};
-use super::failure::{self, refused};
-use super::link::FIRST_DIAL;
-use super::node::{Load, Node, Settings};
-use super::route::Shard;
-use super::server::{Abilities, Role};
+use self::slots::{Redirect, SlotRange, slot_of};
+use super::command::{PROBE, RedisKey};
+use super::endpoint::{Address, Endpoint, RedisShard};
+use super::failure::{self, refused, refused_by};
+use super::handshake::{Abilities, ServerRole};
+use super::link::{FIRST_DIAL, Link};
+use super::node::{CallLoad, Node, RedisSettings};
+use super::runtimes::OwnedTask;
 use crate::RecordId;
 use crate::store::StoreError;
 use crate::sync::RwLock;
@@ -38,21 +37,21 @@ const RESURVEY: Duration = Duration::from_millis(200);
 const ROUTINE: Duration = Duration::from_secs(30);
 
 pub(super) struct Cluster {
-    shared: Arc<Shared>,
-    _surveyor: Task,
+    shared: Arc<ClusterView>,
+    _surveyor: OwnedTask,
 }
 
-struct Shared {
+struct ClusterView {
     /// Has the credentials and TLS for every node.
     login: Endpoint,
-    settings: Settings,
-    map: RwLock<Map>,
+    settings: RedisSettings,
+    map: RwLock<SlotMap>,
     /// Set by a reply that contradicts the map.
     is_stale: AtomicBool,
 }
 
 #[derive(Default)]
-struct Map {
+struct SlotMap {
     /// The last slot of each range, in order, and its primary.
     owners: Vec<(u16, Arc<Node>)>,
     /// The primaries, and the nodes that redirects have named since the last survey.
@@ -64,25 +63,26 @@ impl Cluster {
     pub(super) async fn connect(
         seeds: Vec<Endpoint>,
         login: Endpoint,
-        settings: Settings,
+        settings: RedisSettings,
     ) -> Result<(Self, Abilities), StoreError> {
         let ranges = survey(&seeds, settings.response_timeout.max(FIRST_DIAL)).await?;
-        let map = Map::of(&ranges, |range| {
-            let role = Role::Member(range.probe());
-            Arc::new(Node::open(login.at(range.primary.clone()), role, settings))
+        let map = SlotMap::of(&ranges, |range| {
+            let role = ServerRole::Member(range.probe());
+            Arc::new(Node::open(login.at(range.primary.clone()), role, &settings))
         });
         let nodes = map.nodes.values().cloned().collect();
-        let abilities = readiness::check(nodes, settings.response_timeout).await?;
-        let shared = Arc::new(Shared { login, settings, map: map.into(), is_stale: false.into() });
-        let surveyor = Task::spawn(Arc::clone(&shared).keep_map(seeds, ranges));
+        let abilities = wait_until_ready(nodes, settings.response_timeout).await?;
+        let shared =
+            Arc::new(ClusterView { login, settings, map: map.into(), is_stale: false.into() });
+        let surveyor = OwnedTask::spawn(Arc::clone(&shared).keep_map(seeds, ranges));
         Ok((Self { shared, _surveyor: surveyor }, abilities))
     }
 
     pub(super) async fn send(
         &self,
-        key: &Key,
+        key: &RedisKey,
         command: &Cmd,
-        load: Load,
+        load: CallLoad,
     ) -> Result<Value, StoreError> {
         let shared = &*self.shared;
         let mut node = shared.map.read().owner(slot_of(key))?;
@@ -110,9 +110,9 @@ impl Cluster {
     }
 
     /// The primaries as the cluster names them now, since an idle store's map can be out of date.
-    pub(super) async fn shards(&self) -> Result<(u64, Vec<Shard>), StoreError> {
+    pub(super) async fn shards(&self) -> Result<(u64, Vec<RedisShard>), StoreError> {
         let node = self.shared.map.read().owner(0)?;
-        let reply = node.send(&slots::question(), Load::default()).await?;
+        let reply = node.send(&slots::question(), CallLoad::default()).await?;
         slots::shards(reply, node.endpoint().address())
     }
 
@@ -139,7 +139,7 @@ pub(super) fn common_login(seeds: &[Endpoint]) -> Result<Endpoint, StoreError> {
     Ok(login)
 }
 
-impl Shared {
+impl ClusterView {
     fn node(&self, address: Address) -> Arc<Node> {
         let mut map = self.map.write();
         Arc::clone(map.nodes.entry(address).or_insert_with_key(|address| self.open(address, PROBE)))
@@ -147,17 +147,20 @@ impl Shared {
 
     fn open(&self, address: &Address, probe: RecordId) -> Arc<Node> {
         let endpoint = self.login.at(address.clone());
-        let node = Node::open(endpoint, Role::Member(probe), self.settings);
-        node.check_later();
-        Arc::new(node)
+        Arc::new(Node::open(endpoint, ServerRole::Member(probe), &self.settings))
     }
 
-    async fn keep_map(self: Arc<Self>, seeds: Vec<Endpoint>, mut ranges: Vec<Range>) {
+    async fn keep_map(self: Arc<Self>, seeds: Vec<Endpoint>, mut ranges: Vec<SlotRange>) {
         let mut routine = Instant::now() + ROUTINE;
         loop {
             sleep(RESURVEY).await;
             let is_stale = self.is_stale.swap(false, Ordering::Relaxed);
-            let has_lost_a_node = self.map.read().nodes.values().any(|node| node.is_down());
+            let has_lost_a_node = self
+                .map
+                .read()
+                .nodes
+                .values()
+                .any(|node| node.is_down() || node.watch.has_canary_moved());
             if !is_stale && !has_lost_a_node && Instant::now() < routine {
                 continue;
             }
@@ -172,7 +175,7 @@ impl Shared {
 
     /// Every known node, in an order that spreads the load and soon gets past one that is out of
     /// date. The seeds come last: their names can lead somewhere when every address has changed.
-    fn informants(&self, seeds: &[Endpoint], ranges: &[Range]) -> Vec<Endpoint> {
+    fn informants(&self, seeds: &[Endpoint], ranges: &[SlotRange]) -> Vec<Endpoint> {
         let members = ranges.iter().flat_map(|range| range.replicas.iter().chain([&range.primary]));
         let members: HashSet<_> = members.collect();
         let mut nodes: Vec<_> =
@@ -183,17 +186,19 @@ impl Shared {
     }
 
     /// Keeps the connections to the nodes that still hold slots, and lets go of the others.
-    fn adopt(&self, ranges: &[Range]) {
+    fn adopt(&self, ranges: &[SlotRange]) {
         let mut map = self.map.write();
-        *map = Map::of(ranges, |range| {
-            let known = map.nodes.get(&range.primary).cloned();
-            known.unwrap_or_else(|| self.open(&range.primary, range.probe()))
+        *map = SlotMap::of(ranges, |range| {
+            let (known, probe) = (map.nodes.get(&range.primary).cloned(), range.probe());
+            let node = known.unwrap_or_else(|| self.open(&range.primary, probe));
+            node.watch.place_canary(probe);
+            node
         });
     }
 }
 
-impl Map {
-    fn of(ranges: &[Range], node_at: impl Fn(&Range) -> Arc<Node>) -> Self {
+impl SlotMap {
+    fn of(ranges: &[SlotRange], node_at: impl Fn(&SlotRange) -> Arc<Node>) -> Self {
         let mut map = Self::default();
         for range in ranges {
             let node = map.nodes.entry(range.primary.clone()).or_insert_with(|| node_at(range));
@@ -206,5 +211,98 @@ impl Map {
         let range = self.owners.get(self.owners.partition_point(|(last, _)| *last < slot));
         let owner = range.map(|(_, node)| Arc::clone(node));
         owner.ok_or_else(|| refused("no node of the Redis cluster has the record's slot"))
+    }
+}
+
+/// Waits until one primary is ready, and then gives the others `grace` to show what they are. One
+/// that is down costs only its own slots, but one that is set up wrongly is a mistake to report.
+async fn wait_until_ready(
+    mut unready: Vec<Arc<Node>>,
+    grace: Duration,
+) -> Result<Abilities, StoreError> {
+    let mut checks = FuturesUnordered::new();
+    for node in unready.clone() {
+        checks.push(async move { (node.check().await, node) });
+    }
+    let mut outcome = Err(refused("the Redis cluster has no primary"));
+    let mut deadline = None;
+    loop {
+        let next = match deadline {
+            None => checks.next().await,
+            Some(deadline) => timeout_at(deadline, checks.next()).await.ok().flatten(),
+        };
+        match next {
+            None => break,
+            Some((Ok(abilities), node)) => {
+                unready.retain(|other| !Arc::ptr_eq(other, &node));
+                deadline.get_or_insert(Instant::now() + grace);
+                outcome = Ok(abilities);
+            }
+            Some((Err(error), _)) if failure::is_unfit(&error) => return Err(error),
+            Some((Err(error), _)) => {
+                tracing::debug!(error = &error as &dyn Error, "cannot use a Redis primary");
+                outcome = outcome.or(Err(error));
+            }
+        }
+    }
+    let abilities = outcome?;
+    for node in unready {
+        let server = node.endpoint().to_string();
+        tracing::warn!(
+            server,
+            "a primary of the Redis cluster is down, so submits for its slots are refused"
+        );
+    }
+    Ok(abilities)
+}
+
+/// How long a node has before the next one is asked as well.
+const HEAD_START: Duration = Duration::from_millis(100);
+
+/// The map of the first of these nodes to give a whole one within `patience`.
+async fn survey(nodes: &[Endpoint], patience: Duration) -> Result<Vec<SlotRange>, StoreError> {
+    // The application's function has its own time limit, and its answer then serves these links.
+    if let Some(node) = nodes.first() {
+        node.credentials().await?;
+    }
+    let ask_in_turn = |(node, turn): (&Endpoint, u32)| {
+        let node = node.clone();
+        async move {
+            sleep(HEAD_START * turn).await;
+            let answer = timeout(patience, ask(&node, patience)).await;
+            answer.unwrap_or_else(|_| Err(failure::silent(&node)))
+        }
+    };
+    let mut answers: FuturesUnordered<_> = nodes.iter().zip(0..).map(ask_in_turn).collect();
+    let mut first_error = None;
+    while let Some(answer) = answers.next().await {
+        match answer {
+            Ok(ranges) => return Ok(ranges),
+            Err(error) => drop(first_error.get_or_insert(error)),
+        }
+    }
+    Err(first_error.unwrap_or_else(|| refused("no node of the Redis cluster was given")))
+}
+
+/// Uses a connection of its own, since the node can be a replica or a seed that holds nothing.
+async fn ask(node: &Endpoint, patience: Duration) -> Result<Vec<SlotRange>, StoreError> {
+    let link = Link::open(node.clone(), None, patience);
+    // So a missing permission shows at connect, and not at the first migration. Redis Enterprise
+    // turns the command down in other words, and never asks for it.
+    let asking = link.ask(&redis::cmd("ASKING")).await?;
+    if failure::has_code(&asking, "NOPERM") {
+        answer(node, asking)?;
+    }
+    let reply = answer(node, link.ask(&slots::question()).await?)?;
+    slots::ranges(&reply, node.address())
+        .ok_or_else(|| refused(format!("Redis at {node} does not name a primary for every slot")))
+}
+
+fn answer(node: &Endpoint, reply: Value) -> Result<Value, StoreError> {
+    match reply {
+        Value::ServerError(error) => {
+            Err(refused_by(format!("cannot use Redis at {node} as a cluster: {error}"), error))
+        }
+        reply => Ok(reply),
     }
 }

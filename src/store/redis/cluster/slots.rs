@@ -1,33 +1,33 @@
 //! Which node holds which keys, as the cluster's replies tell it.
 
+use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use redis::{Cmd, Value};
 
 use crate::RecordId;
 use crate::store::StoreError;
-use crate::store::redis::command::{Key, PROBE};
-use crate::store::redis::endpoint::Address;
+use crate::store::redis::command::{PROBE, RedisKey};
+use crate::store::redis::endpoint::{Address, RedisShard};
 use crate::store::redis::failure::{self, refused};
-use crate::store::redis::route::Shard;
 
 const SLOTS: u16 = 16_384;
 
 /// A record's key has no braces, so all of it is hashed.
-pub(super) fn slot_of(key: &Key) -> u16 {
+pub(super) fn slot_of(key: &RedisKey) -> u16 {
     crc16::State::<crc16::XMODEM>::calculate(key.as_bytes()) % SLOTS
 }
 
 /// Slots that one primary holds.
 #[derive(Debug, PartialEq)]
-pub(super) struct Range {
+pub(super) struct SlotRange {
     first: u16,
     pub(super) last: u16,
     pub(super) primary: Address,
     pub(super) replicas: Vec<Address>,
 }
 
-impl Range {
+impl SlotRange {
     /// A record in these slots that no digest will ever name, for the checks of their primary.
     pub(super) fn probe(&self) -> RecordId {
         let numbered = |number: u32| {
@@ -35,7 +35,8 @@ impl Range {
             id[..4].copy_from_slice(&number.to_le_bytes());
             RecordId::from_bytes(id)
         };
-        let is_inside = |&id: &RecordId| (self.first..=self.last).contains(&slot_of(&Key::new(id)));
+        let is_inside =
+            |&id: &RecordId| (self.first..=self.last).contains(&slot_of(&RedisKey::new(id)));
         (0..1 << 18).map(numbered).find(is_inside).unwrap_or(PROBE)
     }
 }
@@ -50,17 +51,14 @@ pub(in crate::store::redis) fn question() -> Cmd {
 pub(in crate::store::redis) fn shards(
     reply: Value,
     asked: &Address,
-) -> Result<(u64, Vec<Shard>), StoreError> {
-    if matches!(reply, Value::ServerError(_)) {
-        return Err(failure::of_reply(reply));
-    }
-    let ranges = ranges(&reply, asked)
-        .ok_or_else(|| refused("the Redis cluster does not name a primary for every slot"))?;
+) -> Result<(u64, Vec<RedisShard>), StoreError> {
+    let ranges = whole_map(reply, asked)?;
     let (mut layout, mut shards) = (DefaultHasher::new(), Vec::new());
-    for Range { first, primary, .. } in ranges {
-        let is_same = |shard: &Shard| matches!(shard, Shard::Of(_, known) if *known == primary);
+    for SlotRange { first, primary, .. } in ranges {
+        let is_same =
+            |shard: &RedisShard| matches!(shard, RedisShard::Of(_, known) if *known == primary);
         let place = shards.iter().position(is_same).unwrap_or_else(|| {
-            shards.push(Shard::Of(first, primary));
+            shards.push(RedisShard::Of(first, primary));
             shards.len() - 1
         });
         (first, place).hash(&mut layout);
@@ -68,8 +66,26 @@ pub(in crate::store::redis) fn shards(
     Ok((layout.finish(), shards))
 }
 
+/// Each primary in a reply to `CLUSTER SLOTS`, with its first slot and a record that it holds.
+pub(in crate::store::redis) fn primaries(
+    reply: Value,
+    asked: &Address,
+) -> Result<Vec<(u16, Address, RecordId)>, StoreError> {
+    let mut seen = HashSet::new();
+    let firsts = whole_map(reply, asked)?.into_iter().filter(|it| seen.insert(it.primary.clone()));
+    Ok(firsts.map(|range| (range.first, range.primary.clone(), range.probe())).collect())
+}
+
+fn whole_map(reply: Value, asked: &Address) -> Result<Vec<SlotRange>, StoreError> {
+    if matches!(reply, Value::ServerError(_)) {
+        return Err(failure::of_reply(reply));
+    }
+    ranges(&reply, asked)
+        .ok_or_else(|| refused("the Redis cluster does not name a primary for every slot"))
+}
+
 /// The ranges in a reply to `CLUSTER SLOTS`, in order, if they hold every slot once.
-pub(super) fn ranges(reply: &Value, asked: &Address) -> Option<Vec<Range>> {
+pub(super) fn ranges(reply: &Value, asked: &Address) -> Option<Vec<SlotRange>> {
     let ranges = reply.as_sequence()?.iter().map(|entry| range(entry, asked));
     let mut ranges = ranges.collect::<Option<Vec<_>>>()?;
     ranges.sort_unstable_by_key(|range| range.first);
@@ -79,11 +95,11 @@ pub(super) fn ranges(reply: &Value, asked: &Address) -> Option<Vec<Range>> {
     (end == SLOTS).then_some(ranges)
 }
 
-fn range(entry: &Value, asked: &Address) -> Option<Range> {
+fn range(entry: &Value, asked: &Address) -> Option<SlotRange> {
     let [first, last, primary, replicas @ ..] = entry.as_sequence()? else {
         return None;
     };
-    Some(Range {
+    Some(SlotRange {
         first: number(first)?,
         last: number(last)?,
         primary: node(primary, asked)?,

@@ -7,7 +7,8 @@ use redis::{Cmd, Value};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
 
-use super::voter::{Call, Reply, Voter};
+use super::voter::{Voter, VoterCall, VoterReply};
+use crate::store::redis::watch::Standing;
 use crate::store::{Entry, StoreError, StoreErrorKind};
 
 /// The rounds of one operation.
@@ -15,8 +16,10 @@ pub(super) struct Ballot<'a> {
     voters: &'a [Voter],
     votes: Vec<Vote>,
     round: u32,
+    /// The value and the lease of a new lock, for which not every vote counts.
+    claim: Option<(Bytes, Duration)>,
     /// Holds at most one reply for each call that this ballot has made.
-    replies: (mpsc::UnboundedSender<Reply>, mpsc::UnboundedReceiver<Reply>),
+    replies: (mpsc::UnboundedSender<VoterReply>, mpsc::UnboundedReceiver<VoterReply>),
 }
 
 #[derive(Clone)]
@@ -30,7 +33,40 @@ enum Vote {
 impl<'a> Ballot<'a> {
     pub(super) fn new(voters: &'a [Voter]) -> Self {
         let votes = vec![Vote::Awaited; voters.len()];
-        Self { voters, votes, round: 0, replies: mpsc::unbounded_channel() }
+        Self { voters, votes, round: 0, claim: None, replies: mpsc::unbounded_channel() }
+    }
+
+    /// A server that can evict has no vote on a new lock.
+    pub(super) fn for_claim(voters: &'a [Voter], value: Bytes, lease: Duration) -> Self {
+        let vote = |voter: &Voter| {
+            voter.watch.rule_out_eviction().map_or_else(Vote::Failed, |()| Vote::Awaited)
+        };
+        let votes = voters.iter().map(vote).collect();
+        Self { votes, claim: Some((value, lease)), ..Self::new(voters) }
+    }
+
+    /// Whether the claim has a majority of servers that cannot have forgotten another holder.
+    ///
+    /// A young server may have restarted, or may simply be new. It counts if every server agrees,
+    /// since a holder would otherwise still show on one of them.
+    pub(super) fn is_granted(&self) -> bool {
+        let Some((own, lease)) = &self.claim else { return false };
+        let is_unanimous = self.count(Some(own)) == self.voters.len();
+        let counts = |(voter, vote): &(&Voter, &Vote)| {
+            matches!(vote, Vote::Holds(Some(entry)) if entry.value == own)
+                && match voter.watch.standing(*lease) {
+                    Standing::Established => voter.watch.rule_out_eviction().is_ok(),
+                    Standing::Young => is_unanimous,
+                    Standing::Restarted => false,
+                }
+        };
+        self.voters.iter().zip(&self.votes).filter(counts).count() >= self.majority()
+    }
+
+    /// Whether a majority holds the claim, but too few of those votes count so far.
+    pub(super) fn lacks_trusted_votes(&self) -> bool {
+        let has_majority = |(own, _): &(Bytes, _)| self.count(Some(own)) >= self.majority();
+        self.claim.as_ref().is_some_and(has_majority) && !self.is_granted()
     }
 
     pub(super) fn majority(&self) -> usize {
@@ -60,12 +96,13 @@ impl<'a> Ballot<'a> {
             if deadline.is_none() && self.answers().count() >= self.majority() {
                 deadline = Some(Instant::now() + started.elapsed() + patience);
             }
+            let deadline = deadline.filter(|_| !self.lacks_trusted_votes());
             let next = self.replies.1.recv();
             let reply = match deadline {
                 Some(deadline) => timeout_at(deadline, next).await.ok().flatten(),
                 None => next.await,
             };
-            let Some(Reply { voter, round, value }) = reply else { break };
+            let Some(VoterReply { voter, round, value }) = reply else { break };
             match value {
                 _ if matches!(self.votes[voter], Vote::Failed(_)) => {}
                 Ok(_) if round != self.round => {}
@@ -127,11 +164,18 @@ impl<'a> Ballot<'a> {
         }
         let agreed =
             |entry: Option<&Entry>| self.count(entry.map(|entry| &entry.value)) >= self.majority();
-        Ok(self.answers().any(agreed) || self.answers().count() + failed == self.voters.len())
+        Ok((self.answers().any(agreed) && !self.lacks_trusted_votes())
+            || self.answers().count() + failed == self.voters.len())
     }
 
     fn send(&self, voter: usize, command: &Cmd, is_release: bool) {
         let (command, replies) = (command.clone(), self.replies.0.clone());
-        self.voters[voter].send(Call { command, is_release, voter, round: self.round, replies });
+        self.voters[voter].send(VoterCall {
+            command,
+            is_release,
+            voter,
+            round: self.round,
+            replies,
+        });
     }
 }

@@ -1,6 +1,6 @@
 //! A lock's steps, each decided by a majority.
 //!
-//! This is a [`Store`] only as far as a lock needs one: a value is never replaced by a rival, and
+//! This is a store only as far as a lock needs one: a value is never replaced by a rival, and
 //! the holder takes the time spent, and the clocks' drift, off its lease.
 
 use std::time::Duration;
@@ -12,9 +12,9 @@ use tokio::time::sleep;
 use super::ballot::Ballot;
 use super::voter::Voter;
 use crate::RecordId;
-use crate::store::redis::command::{self, Key};
-use crate::store::redis::script::Naming;
-use crate::store::{Entry, Store, StoreError, StoreErrorKind, StoreFuture, Write, Written};
+use crate::store::redis::command::{self, RedisKey, ScriptNaming};
+use crate::store::redis::failure::refused;
+use crate::store::{Entry, StoreError, StoreErrorKind, Write, Written};
 
 /// How long each round of a claim waits for a server that could break a tie. The pause after a
 /// split vote is a random part of it.
@@ -35,20 +35,46 @@ impl Majority {
         &self.voters
     }
 
-    async fn take(&self, write: Write) -> Result<Written, StoreError> {
-        let (key, own) = (Key::new(write.id), &write.value);
-        let insert = command::insert(Naming::Source, &key, &write);
+    pub(super) async fn insert(&self, write: Write) -> Result<Written, StoreError> {
+        if write.is_claim { self.take(write).await } else { self.restore(write).await }
+    }
+
+    /// A lock is free only if a majority says so.
+    pub(super) async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
+        let read = command::read(ScriptNaming::Source, &RedisKey::new(id));
         let mut ballot = Ballot::new(&self.voters);
+        ballot.ask(&read, false, PATIENCE, command::entry).await?;
+        Ok(ballot.leader(None).filter(|_| ballot.count(None) < ballot.majority()))
+    }
+
+    pub(super) async fn swap(&self, expected: Bytes, write: Write) -> Result<Written, StoreError> {
+        if write.ttl.is_zero() {
+            self.release(expected, write).await
+        } else {
+            self.extend(expected, write).await
+        }
+    }
+
+    async fn take(&self, write: Write) -> Result<Written, StoreError> {
+        let (key, own) = (RedisKey::new(write.id), &write.value);
+        let insert = command::insert(ScriptNaming::Source, &key, &write);
+        let mut ballot = Ballot::for_claim(&self.voters, own.clone(), write.ttl);
         for (round, patience) in ROUNDS_MS.map(Duration::from_millis).into_iter().enumerate() {
             let asked = ballot.ask(&insert, false, patience, holds(own)).await;
             let won = ballot.count(Some(own));
-            if won >= ballot.majority() {
+            if ballot.is_granted() {
                 return Ok(Written::Applied);
             }
             let delete = Write::new(write.id, Bytes::new(), Duration::ZERO);
-            let undo = command::swap(Naming::Source, &key, own, &delete);
+            let undo = command::swap(ScriptNaming::Source, &key, own, &delete);
             ballot.tell(&undo, true, |held| held != own);
             asked?;
+            if ballot.lacks_trusted_votes() && ballot.rivals(own) == 0 {
+                return Err(refused(
+                    "too many servers of the Redis quorum started less than a lease ago, and may \
+                     have forgotten who holds the lock",
+                ));
+            }
             // With no vote of its own, a claim has no part in the split, and leaves it to the rest.
             let has_lost = |rival: &Entry| {
                 won == 0
@@ -63,11 +89,24 @@ impl Majority {
         Err(undecided())
     }
 
+    /// Puts a lock that is already held, or its cooldown, on the servers that have lost it.
+    async fn restore(&self, write: Write) -> Result<Written, StoreError> {
+        let insert = command::insert(ScriptNaming::Source, &RedisKey::new(write.id), &write);
+        let mut ballot = Ballot::new(&self.voters);
+        ballot.ask(&insert, false, PATIENCE, holds(&write.value)).await.map_err(partly_written)?;
+        let leader = ballot.leader(None).map(|leader| leader.value);
+        match leader.filter(|leader| ballot.count(Some(leader)) >= ballot.majority()) {
+            Some(leader) if leader == write.value => Ok(Written::Applied),
+            Some(rival) => Ok(Written::Found(rival)),
+            None => Err(undecided()),
+        }
+    }
+
     /// Renews the lock, or turns it into its cooldown.
     async fn extend(&self, expected: Bytes, write: Write) -> Result<Written, StoreError> {
-        let (key, own) = (Key::new(write.id), &write.value);
-        let swap = command::swap(Naming::Source, &key, &expected, &write);
-        let insert = command::insert(Naming::Source, &key, &write);
+        let (key, own) = (RedisKey::new(write.id), &write.value);
+        let swap = command::swap(ScriptNaming::Source, &key, &expected, &write);
+        let insert = command::insert(ScriptNaming::Source, &key, &write);
         let mut ballot = Ballot::new(&self.voters);
         let majority = ballot.majority();
         ballot.ask(&swap, false, PATIENCE, holds(own)).await.map_err(partly_written)?;
@@ -88,7 +127,8 @@ impl Majority {
 
     /// Whatever a server answers, it no longer holds the lock. So any majority will do.
     async fn release(&self, expected: Bytes, write: Write) -> Result<Written, StoreError> {
-        let delete = command::swap(Naming::Source, &Key::new(write.id), &expected, &write);
+        let delete =
+            command::swap(ScriptNaming::Source, &RedisKey::new(write.id), &expected, &write);
         let mut ballot = Ballot::new(&self.voters);
         ballot
             .ask(&delete, true, Duration::ZERO, holds(&expected))
@@ -120,28 +160,4 @@ fn undecided() -> StoreError {
 
 fn partly_written(error: StoreError) -> StoreError {
     StoreError::with_source(StoreErrorKind::Uncertain, error.to_string(), error)
-}
-
-impl Store for Majority {
-    fn insert(&self, write: Write) -> StoreFuture<'_, Written> {
-        Box::pin(self.take(write))
-    }
-
-    /// A lock is free only if a majority says so.
-    fn read(&self, id: RecordId) -> StoreFuture<'_, Option<Entry>> {
-        Box::pin(async move {
-            let read = command::read(Naming::Source, &Key::new(id));
-            let mut ballot = Ballot::new(&self.voters);
-            ballot.ask(&read, false, PATIENCE, command::entry).await?;
-            Ok(ballot.leader(None).filter(|_| ballot.count(None) < ballot.majority()))
-        })
-    }
-
-    fn swap(&self, expected: Bytes, write: Write) -> StoreFuture<'_, Written> {
-        if write.ttl.is_zero() {
-            Box::pin(self.release(expected, write))
-        } else {
-            Box::pin(self.extend(expected, write))
-        }
-    }
 }

@@ -1,7 +1,6 @@
 //! Locks that a majority of independent servers grant: the Redlock algorithm.
 
 mod ballot;
-mod each_runtime;
 mod majority;
 mod voter;
 
@@ -11,27 +10,29 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, timeout_at};
 
 use self::majority::Majority;
 use self::voter::Voter;
-use super::RedisStore;
 use super::endpoint::Endpoint;
 use super::failure::{refused, refused_by};
-use super::node::Settings;
 use super::runtimes::PerRuntime;
+use super::store::{RedisStore, RedisStoreBuilder};
+use crate::RecordId;
 use crate::store::lock_store::Sealed;
-use crate::store::{Store, StoreError};
+use crate::store::{Entry, Losses, Store, StoreError, StoreFuture, Write, Written};
 
 /// Locks on three or five independent Redis servers, of which a majority must agree. Clones share
 /// their connections.
 ///
 /// Needs the feature `redis`.
 ///
-/// It goes on excluding and serving while a minority is dead or frozen. A server that restarts
-/// without its data must stay away for the longest lease or cooldown, or it can vote twice.
+/// Locks keep working while a minority of the servers is dead or frozen. A server that has
+/// restarted may have forgotten a lock, so its votes are ignored for one lease. Servers that are
+/// younger than a lease when an instance first meets them count only if all the servers agree.
 ///
 /// ```no_run
 /// # async fn build() -> Result<(), tower_once::BoxError> {
@@ -44,7 +45,7 @@ use crate::store::{Store, StoreError};
 /// # Ok(()) }
 /// ```
 ///
-/// It is for locks only. It is no [`Store`], so a layer that keeps responses does not take it:
+/// A quorum is for locks only. It is not a [`Store`], so a layer that keeps responses does not take it:
 ///
 /// ```compile_fail,E0277
 /// # async fn build() -> Result<(), tower_once::BoxError> {
@@ -58,8 +59,15 @@ use crate::store::{Store, StoreError};
 /// ```
 #[derive(Clone)]
 pub struct RedisQuorum {
-    majority: Arc<PerRuntime<Majority>>,
+    store: Arc<QuorumStore>,
     endpoints: Arc<[Endpoint]>,
+}
+
+/// A quorum on whichever runtime calls it.
+struct QuorumStore {
+    runtimes: PerRuntime<Majority>,
+    #[expect(dead_code)]
+    losses: Option<Arc<Losses>>,
 }
 
 impl RedisQuorum {
@@ -68,18 +76,30 @@ impl RedisQuorum {
     ///
     /// # Errors
     ///
-    /// If there are not three or five URLs, one is not valid, two lead to one server, or no
-    /// majority can be used. A minority that cannot is logged, and joins once it can.
+    /// Fails if there are not three or five valid URLs, if two URLs lead to one server, if a server
+    /// can evict records, or if no majority can be used. A minority that is down is logged, and
+    /// joins when it is back.
     pub async fn connect(
         urls: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Self, StoreError> {
         RedisStore::builder().connect_quorum(urls).await
     }
+}
 
-    pub(super) async fn open(
-        endpoints: Vec<Endpoint>,
-        settings: Settings,
-    ) -> Result<Self, StoreError> {
+impl RedisStoreBuilder {
+    /// Connects to the three or five independent servers of a [`RedisQuorum`].
+    ///
+    /// # Errors
+    ///
+    /// Fails if a setting is not valid, if [`replica_acks`](Self::replica_acks) is set, and in the
+    /// same cases as [`RedisQuorum::connect`].
+    pub async fn connect_quorum(
+        self,
+        urls: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<RedisQuorum, StoreError> {
+        let endpoints = urls.into_iter().map(|url| self.data_endpoint(url.as_ref()));
+        let endpoints = endpoints.collect::<Result<Arc<[_]>, _>>()?;
+        let settings = self.settings_for(self.watch_rules())?;
         if !matches!(endpoints.len(), 3 | 5) {
             let count = endpoints.len();
             return Err(refused(format!("a quorum needs three or five servers, not {count}")));
@@ -88,17 +108,31 @@ impl RedisQuorum {
             return Err(refused("replica_acks does not apply to a quorum"));
         }
         let mut addresses = Distinct::default();
-        for endpoint in &endpoints {
+        for endpoint in endpoints.iter() {
             addresses.admit(endpoint.to_string(), endpoint)?;
         }
-        let (endpoints, timeout) = (Arc::<[_]>::from(endpoints), settings.response_timeout);
+        let (losses, timeout) = (settings.watches.losses(), settings.response_timeout);
         let servers = Arc::clone(&endpoints);
-        let majority = Arc::new(PerRuntime::new(move || {
-            let voters = servers.iter().map(|server| Voter::open(server.clone(), timeout));
+        let runtimes = PerRuntime::new(move || {
+            let voters = servers.iter().map(|server| Voter::open(server.clone(), &settings));
             std::future::ready(Ok(Majority::new(voters.collect())))
-        }));
-        check(majority.get().await?.voters(), timeout).await?;
-        Ok(Self { majority, endpoints })
+        });
+        check(runtimes.get().await?.voters(), timeout).await?;
+        Ok(RedisQuorum { store: Arc::new(QuorumStore { runtimes, losses }), endpoints })
+    }
+}
+
+impl Store for QuorumStore {
+    fn insert(&self, write: Write) -> StoreFuture<'_, Written> {
+        Box::pin(async move { self.runtimes.get().await?.insert(write).await })
+    }
+
+    fn read(&self, id: RecordId) -> StoreFuture<'_, Option<Entry>> {
+        Box::pin(async move { self.runtimes.get().await?.read(id).await })
+    }
+
+    fn swap(&self, expected: Bytes, write: Write) -> StoreFuture<'_, Written> {
+        Box::pin(async move { self.runtimes.get().await?.swap(expected, write).await })
     }
 }
 
@@ -106,7 +140,7 @@ impl RedisQuorum {
 async fn check(voters: &[Voter], grace: Duration) -> Result<(), StoreError> {
     let mut checks = FuturesUnordered::new();
     for voter in voters {
-        checks.push(async move { (voter.endpoint(), voter.check().await) });
+        checks.push(async move { (voter, voter.check().await) });
     }
     let (mut processes, mut ready, mut failed) = (Distinct::default(), 0, 0);
     let mut deadline = None;
@@ -120,20 +154,23 @@ async fn check(voters: &[Voter], grace: Duration) -> Result<(), StoreError> {
         };
         match next {
             None => return Ok(()),
-            Some((endpoint, Ok(run_id))) => {
-                run_id.map_or(Ok(()), |run_id| processes.admit(run_id, endpoint))?;
+            Some((voter, Ok(()))) => {
+                voter.watch.rule_out_eviction()?;
+                if let Some(run_id) = voter.watch.run_id() {
+                    processes.admit(run_id, voter.endpoint())?;
+                }
                 ready += 1;
                 if ready > voters.len() / 2 {
                     deadline.get_or_insert(Instant::now() + grace);
                 }
             }
-            Some((endpoint, Err(error))) => {
+            Some((voter, Err(error))) => {
                 failed += 1;
                 if failed > voters.len() / 2 {
                     let message = format!("no majority of the Redis quorum can be used: {error}");
                     return Err(refused_by(message, error));
                 }
-                let (server, error) = (endpoint.to_string(), &error as &dyn Error);
+                let (server, error) = (voter.endpoint().to_string(), &error as &dyn Error);
                 tracing::warn!(server, error, "a server of the Redis quorum cannot be used");
             }
         }
@@ -157,7 +194,7 @@ impl<'a> Distinct<'a> {
 
 impl Sealed for RedisQuorum {
     fn into_store(self) -> Arc<dyn Store> {
-        self.majority
+        self.store
     }
 }
 

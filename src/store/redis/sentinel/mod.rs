@@ -1,10 +1,9 @@
 //! A primary that Sentinels name, followed through its failovers.
 //!
 //! A replaced primary can go on taking writes for many seconds, with no error to show for it. So
-//! every Sentinel is asked all the time, and the one with the latest configuration is believed.
+//! every Sentinel is asked all the time, and the one with the latest configuration is trusted.
 
-mod belief;
-mod report;
+mod reports;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,14 +12,13 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
-use self::belief::Belief;
-use self::report::Report;
-use super::Task;
+use self::reports::{PrimaryChoice, SentinelReport};
 use super::endpoint::{Address, Endpoint};
 use super::failure::{refused, refused_by};
+use super::handshake::{Abilities, ServerRole};
 use super::link::Link;
-use super::node::{Node, Settings};
-use super::server::{Abilities, Role};
+use super::node::{Node, RedisSettings};
+use super::runtimes::OwnedTask;
 use crate::store::StoreError;
 use crate::sync::{Mutex, RwLock};
 
@@ -28,7 +26,7 @@ use crate::sync::{Mutex, RwLock};
 const POLL: Duration = Duration::from_millis(100);
 
 /// A Sentinel's place in the list, and whether it answered.
-type Answer = (usize, Result<(), StoreError>);
+type SentinelAnswer = (usize, Result<(), StoreError>);
 
 /// The Sentinels and what they have said, which every runtime of a store shares.
 pub(super) struct Group {
@@ -37,16 +35,16 @@ pub(super) struct Group {
     name: String,
     /// Has the data servers' credentials, database and TLS.
     login: Endpoint,
-    settings: Settings,
-    belief: Mutex<Belief>,
+    settings: RedisSettings,
+    choice: Mutex<PrimaryChoice>,
 }
 
 pub(super) struct Sentinel {
-    current: Arc<RwLock<Current>>,
-    _follower: Task,
+    current: Arc<RwLock<CurrentPrimary>>,
+    _follower: OwnedTask,
 }
 
-struct Current {
+struct CurrentPrimary {
     node: Arc<Node>,
     /// Set while the primary is being replaced: what it takes now, its successor may never get.
     paused_until: Option<Instant>,
@@ -57,39 +55,39 @@ impl Group {
         sentinels: Vec<Endpoint>,
         name: String,
         login: Endpoint,
-        settings: Settings,
+        settings: RedisSettings,
     ) -> Result<Self, StoreError> {
         if sentinels.is_empty() {
             return Err(refused("no Sentinel was given"));
         }
-        let belief = Belief::new(sentinels.len()).into();
+        let choice = PrimaryChoice::new(sentinels.len()).into();
         let sentinels = sentinels.into_iter().map(|sentinel| (sentinel, true.into())).collect();
-        Ok(Self { sentinels, name, login, settings, belief })
+        Ok(Self { sentinels, name, login, settings, choice })
     }
 
     pub(super) async fn connect(self: Arc<Self>) -> Result<(Sentinel, Abilities), StoreError> {
         let (sender, mut answers) = mpsc::channel(self.sentinels.len());
-        let start = |place| Task::spawn(Arc::clone(&self).poll(place, sender.clone()));
+        let start = |place| OwnedTask::spawn(Arc::clone(&self).poll(place, sender.clone()));
         let pollers: Vec<_> = (0..self.sentinels.len()).map(start).collect();
         let (primary, paused_until) = self.first_verdict(&mut answers).await?;
         let node = Arc::new(self.open(primary));
         let checked = node.check().await;
-        self.belief.lock().is_primary_down = checked.is_err();
+        self.choice.lock().is_primary_down = checked.is_err();
         let abilities = checked?;
-        let current = Arc::new(RwLock::new(Current { node, paused_until }));
-        let follower = Task::spawn(self.follow(answers, pollers, Arc::clone(&current)));
+        let current = Arc::new(RwLock::new(CurrentPrimary { node, paused_until }));
+        let follower = OwnedTask::spawn(self.follow(answers, pollers, Arc::clone(&current)));
         Ok((Sentinel { current, _follower: follower }, abilities))
     }
 
     fn open(&self, primary: Address) -> Node {
-        Node::open(self.login.at(primary), Role::Primary, self.settings)
+        Node::open(self.login.at(primary), ServerRole::Primary, &self.settings)
     }
 
     /// Hears every Sentinel, since the quickest can be out of date. Once one has named a primary,
     /// the others have only the response timeout left.
     async fn first_verdict(
         &self,
-        answers: &mut mpsc::Receiver<Answer>,
+        answers: &mut mpsc::Receiver<SentinelAnswer>,
     ) -> Result<(Address, Option<Instant>), StoreError> {
         let mut unheard: Vec<_> = (0..self.sentinels.len()).collect();
         let mut cause = refused("no Sentinel answers");
@@ -110,45 +108,44 @@ impl Group {
             }
         };
         let _ = timeout(self.settings.response_timeout, the_rest).await;
-        let verdict = self.belief.lock().verdict(Instant::now());
+        let verdict = self.choice.lock().verdict(Instant::now());
         verdict.ok_or_else(|| refused_by(format!("cannot find the Redis primary: {cause}"), cause))
     }
 
     async fn follow(
         self: Arc<Self>,
-        mut answers: mpsc::Receiver<Answer>,
-        _pollers: Vec<Task>,
-        current: Arc<RwLock<Current>>,
+        mut answers: mpsc::Receiver<SentinelAnswer>,
+        _pollers: Vec<OwnedTask>,
+        current: Arc<RwLock<CurrentPrimary>>,
     ) {
         let mut node = Arc::clone(&current.read().node);
         // A Sentinel that does not answer keeps its last word.
         while answers.recv().await.is_some() {
             let verdict = {
-                let mut belief = self.belief.lock();
-                belief.is_primary_down = node.is_down();
-                belief.verdict(Instant::now())
+                let mut choice = self.choice.lock();
+                choice.is_primary_down = node.is_down();
+                choice.verdict(Instant::now())
             };
             let Some((primary, paused_until)) = verdict else { continue };
             if primary != *node.endpoint().address() {
                 node = Arc::new(self.open(primary));
-                node.check_later();
                 tracing::warn!(server = %node.endpoint(), "Sentinel has named a new Redis primary");
             }
-            *current.write() = Current { node: Arc::clone(&node), paused_until };
+            *current.write() = CurrentPrimary { node: Arc::clone(&node), paused_until };
         }
     }
 
-    async fn poll(self: Arc<Self>, place: usize, answers: mpsc::Sender<Answer>) {
+    async fn poll(self: Arc<Self>, place: usize, answers: mpsc::Sender<SentinelAnswer>) {
         let (server, is_answering) = &self.sentinels[place];
-        let sentinel = Link::open(server.clone(), Role::Informant, self.settings.response_timeout);
+        let sentinel = Link::open(server.clone(), None, self.settings.response_timeout);
         loop {
-            let report = Report::ask(&sentinel, &self.name).await;
+            let report = SentinelReport::ask(&sentinel, &self.name).await;
             let answer =
-                report.map(|report| self.belief.lock().hear(place, report, Instant::now()));
+                report.map(|report| self.choice.lock().hear(place, report, Instant::now()));
             if let (true, Err(error)) =
                 (is_answering.swap(answer.is_ok(), Ordering::Relaxed), &answer)
             {
-                tracing::warn!(%server, %error, "cannot ask a Sentinel");
+                tracing::warn!(%server, %error, "a Sentinel does not answer");
             }
             if answers.send((place, answer)).await.is_err() {
                 return;

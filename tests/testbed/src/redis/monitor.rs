@@ -22,7 +22,8 @@ impl Monitor {
     }
 
     /// The names of the commands since the last call. It leaves out what scripts call, and the
-    /// `PING`, `HELLO`, `INFO` and `CLIENT` with which connections are kept and opened.
+    /// `PING`, `HELLO`, `INFO` and `CLIENT` with which connections are kept and opened, and the
+    /// canary's heartbeat.
     pub async fn commands(&mut self) -> Vec<String> {
         super::server::run(self.port, &["ECHO", "end"]).await.expect("Redis runs");
         let mut names = Vec::new();
@@ -33,7 +34,7 @@ impl Monitor {
             match parts.next().unwrap_or_default().to_uppercase().as_str() {
                 "ECHO" => return names,
                 "PING" | "HELLO" | "INFO" | "CLIENT" => {}
-                _ if is_scripted => {}
+                _ if is_scripted || line.contains("\"once:canary:") => {}
                 name => names.push(name.to_owned()),
             }
         }

@@ -131,6 +131,21 @@ impl Redis {
         value.unwrap_or_default().to_owned()
     }
 
+    /// How many records it holds in database 0. The stores' canary keys are not records.
+    pub async fn records(&self) -> usize {
+        let pattern = format!("once:{}", "[0-9a-f]".repeat(64));
+        self.run(&["KEYS", &pattern]).await.lines().count()
+    }
+
+    /// Waits until it says that it has been up for longer than `time`.
+    pub async fn is_older_than(&self, time: Duration) {
+        eventually("the server is old enough", || async {
+            let uptime = self.info("uptime_in_seconds").await.parse::<u64>().expect("a number");
+            (uptime > time.as_secs()).then_some(())
+        })
+        .await;
+    }
+
     /// Starts to record the commands that clients send.
     pub async fn monitor(&self) -> Monitor {
         Monitor::start(self.port).await

@@ -80,7 +80,7 @@ fn fuzz_a_map_reads_as_it_was_sent_and_a_failover_keeps_its_layout() {
             entries.rotate_left(turn.index(owners.len()));
             Value::Array(entries)
         };
-        let expected = owners.iter().zip(ends()).map(|((&first, &port), last)| Range {
+        let expected = owners.iter().zip(ends()).map(|((&first, &port), last)| SlotRange {
             first,
             last,
             primary: at("a", port),

@@ -4,18 +4,18 @@
 //! proxy. The script that follows can only rule keys out, so where it runs on the wrong shard, or is
 //! turned down, the scan is slower but still whole.
 
-mod cursor;
-
 use std::pin::pin;
 
+use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use redis::{Cmd, InfoDict, Value};
+use serde::{Deserialize, Serialize};
 
-use self::cursor::Cursor;
-use super::command::{self, Key};
-use super::failure;
+use super::command::{self, RedisKey};
+use super::endpoint::RedisShard;
+use super::failure::{self, refused};
 use super::operations::Operations;
-use super::route::{Route, Shard};
+use super::route::Route;
 use crate::RecordId;
 use crate::store::{Entry, Page, Scan, StoreError, StoreErrorKind};
 
@@ -41,11 +41,11 @@ return places";
 
 pub(super) async fn page(store: &Operations, scan: &Scan) -> Result<Page, StoreError> {
     let route = &store.route;
-    let mut cursor = Cursor::decode(scan.cursor.as_deref())?;
+    let mut cursor = ScanCursor::decode(scan.cursor.as_deref())?;
     if cursor.unread.is_empty() {
         let (layout, shards) = route.shards().await?;
         cursor.follow_layout(layout)?;
-        let shard = shards.get(cursor.shard).ok_or_else(cursor::foreign)?;
+        let shard = shards.get(cursor.shard).ok_or_else(foreign)?;
         let (server, next, ids) = list(route, shard, cursor.position).await?;
         cursor.advance(server, next, shards.len())?;
         let ids = rule_out_settled(route, shard, ids).await?;
@@ -59,7 +59,7 @@ pub(super) async fn page(store: &Operations, scan: &Scan) -> Result<Page, StoreE
 /// One step of `SCAN`: the name of the server's process, the next position, and the records.
 async fn list(
     route: &Route,
-    shard: &Shard,
+    shard: &RedisShard,
     position: u64,
 ) -> Result<(String, u64, Vec<RecordId>), StoreError> {
     let step = redis::cmd("SCAN").arg((position, "MATCH", command::PATTERN, "COUNT", KEYS)).take();
@@ -71,7 +71,7 @@ async fn list(
     };
     let next = redis::from_redis_value_ref(next).map_err(|_| failure::unreadable())?;
     let ids = keys.iter().filter_map(|key| match key {
-        Value::BulkString(key) => Key::parse(key),
+        Value::BulkString(key) => RedisKey::parse(key),
         _ => None,
     });
     let process = redis::from_redis_value(info).ok().and_then(|info: InfoDict| info.get("run_id"));
@@ -86,7 +86,7 @@ async fn list(
 
 async fn rule_out_settled(
     route: &Route,
-    shard: &Shard,
+    shard: &RedisShard,
     ids: Vec<RecordId>,
 ) -> Result<Vec<RecordId>, StoreError> {
     if ids.is_empty() {
@@ -98,7 +98,7 @@ async fn rule_out_settled(
         call.arg(state);
     }
     for &id in &ids {
-        call.arg(Key::new(id).as_bytes());
+        call.arg(RedisKey::new(id).as_bytes());
     }
     let Some(Value::Array(places)) = route.exchange(shard, vec![call]).await?.1.pop() else {
         return Ok(ids);
@@ -110,7 +110,7 @@ async fn rule_out_settled(
 /// Keeps the records whose first bytes `scan` wants, and those that are on another node by now.
 async fn check_heads(
     route: &Route,
-    shard: &Shard,
+    shard: &RedisShard,
     ids: Vec<RecordId>,
     scan: &Scan,
 ) -> Result<Vec<RecordId>, StoreError> {
@@ -118,7 +118,7 @@ async fn check_heads(
         return Ok(ids);
     }
     let head = |&id: &RecordId| -> Cmd {
-        redis::cmd("GETRANGE").arg(Key::new(id).as_bytes()).arg(0).arg(Scan::STATE_AT).take()
+        redis::cmd("GETRANGE").arg(RedisKey::new(id).as_bytes()).arg(0).arg(Scan::STATE_AT).take()
     };
     let (_, heads) = route.exchange(shard, ids.iter().map(head).collect()).await?;
     let mut wanted = Vec::new();
@@ -164,4 +164,75 @@ fn denied(command: &str, reply: Value) -> StoreError {
     let message =
         format!("Redis denies {command}, which listing records needs; allow +scan +getrange");
     StoreError::new(StoreErrorKind::Unsupported, message)
+}
+
+/// How often one scan goes back before it gives up.
+const RESTARTS: u8 = 3;
+
+#[derive(Default, Serialize, Deserialize)]
+struct ScanCursor {
+    /// Stands for the way in which the slots were shared out when the scan began.
+    layout: Option<u64>,
+    /// The primary being walked, by its place in the order of slots.
+    shard: usize,
+    /// The server that gave `position`, which means nothing to any other.
+    server: Option<String>,
+    /// The cursor of `SCAN`.
+    position: u64,
+    restarts: u8,
+    /// Wanted records that the last page had no room for.
+    unread: Vec<[u8; 32]>,
+    is_walked: bool,
+}
+
+impl ScanCursor {
+    fn decode(bytes: Option<&[u8]>) -> Result<Self, StoreError> {
+        match bytes.map(postcard::take_from_bytes) {
+            None => Ok(Self::default()),
+            Some(Ok((cursor, []))) => Ok(cursor),
+            Some(_) => Err(foreign()),
+        }
+    }
+
+    /// Gives `None` once nothing is left.
+    fn encode(&self) -> Result<Option<Bytes>, StoreError> {
+        if self.is_walked && self.unread.is_empty() {
+            return Ok(None);
+        }
+        postcard::to_stdvec(self).map(|bytes| Some(bytes.into())).map_err(|_| foreign())
+    }
+
+    /// Goes back to the first primary if slots have moved, since records can have moved behind it.
+    fn follow_layout(&mut self, layout: u64) -> Result<(), StoreError> {
+        if self.layout.replace(layout).is_some_and(|earlier| earlier != layout) {
+            self.shard = 0;
+            self.restart()?;
+        }
+        Ok(())
+    }
+
+    /// Takes in that `server` answered with `next`. If another gave the position, it starts over.
+    fn advance(&mut self, server: String, next: u64, shards: usize) -> Result<(), StoreError> {
+        if self.server.as_ref().is_some_and(|earlier| *earlier != server) {
+            return self.restart();
+        }
+        (self.position, self.server) = (next, (next != 0).then_some(server));
+        if next == 0 {
+            self.shard += 1;
+            self.is_walked = self.shard >= shards;
+        }
+        Ok(())
+    }
+
+    fn restart(&mut self) -> Result<(), StoreError> {
+        if self.restarts >= RESTARTS {
+            return Err(refused("the Redis servers keep changing under the scan; start it again"));
+        }
+        (self.position, self.server, self.restarts) = (0, None, self.restarts + 1);
+        Ok(())
+    }
+}
+
+fn foreign() -> StoreError {
+    refused("the cursor does not come from a scan of this Redis store")
 }
