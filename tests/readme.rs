@@ -100,7 +100,7 @@ async fn the_first_example_prints_what_the_readme_shows() {
     let on_redis = build(&folder, program);
     let redis = Redis::start().await;
     follow_the_curl_lines(&on_redis, Some(&redis));
-    assert_ne!(redis.run(&["DBSIZE"]).await, "0");
+    assert_ne!(redis.records().await, 0);
 
     let lines = program.lines().filter(|line| !line.contains("RedisStore"));
     let in_memory = lines.collect::<Vec<_>>().join("\n").replace("// let store", "let store");

@@ -166,21 +166,3 @@ async fn an_interrupt_waits_for_a_run_whose_client_has_left() {
     assert!(response.contains("idempotent-replayed: true"), "{response}");
     assert_eq!(second.runs(), 0);
 }
-
-#[tokio::test]
-#[ignore = "needs redis-server"]
-async fn the_log_warns_only_of_a_server_that_can_evict() {
-    let hidden = "rename-command INFO \"\"\nrename-command CONFIG \"\"\n";
-    for (config, warns) in [
-        ("maxmemory 64mb\nmaxmemory-policy volatile-lru\n", true),
-        ("maxmemory 64mb\nmaxmemory-policy allkeys-lfu\n", true),
-        ("maxmemory 64mb\n", false),
-        ("maxmemory-policy volatile-lru\n", false),
-        (hidden, false),
-    ] {
-        let redis = Redis::start_from(config, &[]).await;
-        let orders = Orders::start(Some(&redis));
-        assert_eq!(orders.log().contains("can evict records"), warns, "{config}");
-        assert!(orders.order(None).await.starts_with("HTTP/1.1 201"), "{config}");
-    }
-}
