@@ -12,17 +12,26 @@ use pin_project_lite::pin_project;
 
 use crate::BoxError;
 
+/// A body that the layers can buffer, and move to a task of its own.
+pub(crate) trait SendBody:
+    http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static
+{
+}
+
+impl<B> SendBody for B where B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static
+{}
+
 pin_project! {
     /// A request or response body that has passed a layer: `B` as it was, or its buffered bytes.
     pub struct Body<B> {
         #[pin]
-        kind: Kind<B>,
+        kind: BodyKind<B>,
     }
 }
 
 pin_project! {
-    #[project = KindProjection]
-    enum Kind<B> {
+    #[project = BodyKindProjection]
+    enum BodyKind<B> {
         Untouched { #[pin] body: B },
         Buffered { data: Bytes, trailers: Option<Box<HeaderMap>> },
         // The mutex is there only to keep `Body<B>` as `Sync` as `B` is.
@@ -32,17 +41,17 @@ pin_project! {
 
 impl<B> Body<B> {
     pub(crate) fn untouched(body: B) -> Self {
-        Self { kind: Kind::Untouched { body } }
+        Self { kind: BodyKind::Untouched { body } }
     }
 
     pub(crate) fn buffered(data: Bytes, trailers: Option<HeaderMap>) -> Self {
-        Self { kind: Kind::Buffered { data, trailers: trailers.map(Box::new) } }
+        Self { kind: BodyKind::Buffered { data, trailers: trailers.map(Box::new) } }
     }
 
     pub(crate) fn streamed(
         body: impl http_body::Body<Data = Bytes, Error = BoxError> + Send + 'static,
     ) -> Self {
-        Self { kind: Kind::Streamed { body: UnsyncBoxBody::new(body).into() } }
+        Self { kind: BodyKind::Streamed { body: UnsyncBoxBody::new(body).into() } }
     }
 }
 
@@ -51,7 +60,7 @@ impl Body<axum::body::Body> {
     /// Unwraps where it can, so that an untouched body costs no allocation.
     pub(crate) fn into_axum(self) -> axum::body::Body {
         match self.kind {
-            Kind::Untouched { body } => body,
+            BodyKind::Untouched { body } => body,
             kind => axum::body::Body::new(Self { kind }),
         }
     }
@@ -75,32 +84,32 @@ where
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         match self.project().kind.project() {
-            KindProjection::Untouched { body } => body.poll_frame(cx).map_err(Into::into),
-            KindProjection::Buffered { data, trailers } if data.is_empty() => {
+            BodyKindProjection::Untouched { body } => body.poll_frame(cx).map_err(Into::into),
+            BodyKindProjection::Buffered { data, trailers } if data.is_empty() => {
                 Poll::Ready(trailers.take().map(|trailers| Ok(Frame::trailers(*trailers))))
             }
-            KindProjection::Buffered { data, .. } => {
+            BodyKindProjection::Buffered { data, .. } => {
                 Poll::Ready(Some(Ok(Frame::data(std::mem::take(data)))))
             }
-            KindProjection::Streamed { body } => Pin::new(body.get_mut()).poll_frame(cx),
+            BodyKindProjection::Streamed { body } => Pin::new(body.get_mut()).poll_frame(cx),
         }
     }
 
     fn is_end_stream(&self) -> bool {
         match &self.kind {
-            Kind::Untouched { body } => body.is_end_stream(),
-            Kind::Buffered { data, trailers } => data.is_empty() && trailers.is_none(),
-            Kind::Streamed { .. } => false,
+            BodyKind::Untouched { body } => body.is_end_stream(),
+            BodyKind::Buffered { data, trailers } => data.is_empty() && trailers.is_none(),
+            BodyKind::Streamed { .. } => false,
         }
     }
 
     fn size_hint(&self) -> SizeHint {
         match &self.kind {
-            Kind::Untouched { body } => body.size_hint(),
-            Kind::Buffered { data, trailers: None } => SizeHint::with_exact(data.len() as u64),
+            BodyKind::Untouched { body } => body.size_hint(),
+            BodyKind::Buffered { data, trailers: None } => SizeHint::with_exact(data.len() as u64),
             // With a known length HTTP/1.1 is not chunked, and so could not carry the trailers.
-            Kind::Buffered { .. } => SizeHint::default(),
-            Kind::Streamed { body } => body.lock().size_hint(),
+            BodyKind::Buffered { .. } => SizeHint::default(),
+            BodyKind::Streamed { body } => body.lock().size_hint(),
         }
     }
 }

@@ -52,44 +52,51 @@
 
 mod body;
 pub mod client;
+mod config;
 mod deadline;
 mod digest;
 mod engine;
+mod format;
 #[cfg(test)]
 mod fuzzing;
 mod guard;
+mod jobs;
 mod lock;
 mod once;
-mod recovery;
+mod records;
 mod request;
 mod response;
+mod steps;
 pub mod store;
 mod sync;
 mod telemetry;
 #[cfg(feature = "testing")]
 pub mod testing;
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+mod tx;
 mod upkeep;
+mod value;
 
 pub use body::Body;
+pub use config::{JobsConfig, LockConfig, OnceConfig};
 pub use engine::{Attempt, ConfigError, OnDoubt, RecordState, ResolveError};
 pub use guard::ResponseFuture;
 #[cfg(feature = "axum")]
 pub use guard::axum::AxumLayer;
+pub use jobs::{AnyFailure, Completed, JobError, JobFailure, Jobs, JobsBuilder};
 pub use lock::{LockBuilder, LockError, LockLayer, LockService};
-#[cfg(feature = "encryption")]
-pub use once::Keyring;
-pub use once::{
-    AnyFailure, Completed, DoNotStore, EraseError, Identity, Inspection, JobError, JobFailure,
-    Jobs, JobsBuilder, JobsConfig, LockConfig, OnDuplicate, OnStoreError, OnceBuilder, OnceConfig,
-    OnceLayer, OnceService, Resolution, Token,
-};
-#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-pub use once::{Tx, TxConnection, TxError};
-pub use recovery::{Doubt, DoubtCause, Doubts, Step, StepError, Steps, Sweep};
+pub use once::{Identity, OnDuplicate, OnStoreError, OnceBuilder, OnceLayer, OnceService, Token};
+pub use records::{Doubt, DoubtCause, Doubts, EraseError, Inspection, Resolution, Sweep};
 pub use request::Scope;
 pub use request::payload::{Payload, PayloadFn};
+pub use response::stored::DoNotStore;
 pub use response::{Outcome, Rejection, RejectionKind};
+pub use steps::{Step, StepError, Steps};
+#[cfg(feature = "encryption")]
+pub use store::encrypted::Keyring;
 pub use store::id::{ParseRecordIdError, RecordId};
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+pub use tx::{Tx, TxConnection, TxError};
 
 /// An error of any type, as Tower passes them.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

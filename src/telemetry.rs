@@ -63,6 +63,11 @@ impl Trace {
     }
 }
 
+/// The span of one step, inside that of its request or job.
+pub(crate) fn step_span(name: &str) -> Span {
+    tracing::info_span!("tower_once_step", step = name)
+}
+
 /// Describes the metrics, and starts at zero those that alerts watch: a rate cannot see the first
 /// step of a series that was not there before it.
 pub(crate) fn register() {
@@ -91,6 +96,18 @@ pub(crate) fn register() {
         }
         for name in [WAITERS, DETACHED_TASKS] {
             gauge!(name).increment(0);
+        }
+        for result in ["ok", "failed"] {
+            counter!(SWEEPS, "result" => result).increment(0);
+        }
+        for (by, results) in [
+            ("reconciler", &["done", "no-effect", "unsettled", "failed"][..]),
+            ("operator", &["done", "no-effect", "unsettled"]),
+            ("retry", &["done"]),
+        ] {
+            for result in results {
+                counter!(RESOLUTIONS, "by" => by, "result" => *result).increment(0);
+            }
         }
         for (decision, layers) in [
             ("bypass", &["once"][..]),

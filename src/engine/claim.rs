@@ -1,72 +1,85 @@
 //! How a submit gets a run or a verdict: ask the machine, call the store, and repeat.
 
+use std::mem;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
-use super::gate::Pass;
-use super::lease::{Lease, valid_until};
-use super::machine::{self, Claimed, Found, Hold, Next, Prior, Reconciled, Verdict, Wish};
-use super::notes::Description;
-use super::reconcile::Reconciler;
-use super::run::Run;
-use super::shared::Engine;
+use super::admission::Pass;
+use super::calls::Engine;
+use super::context::{Context, Outer};
+use super::downstream::Downstream;
+use super::lease::{Lease, Signal, valid_until};
+use super::machine::{self, Claimed, Found, Hold, Next, Prior, Replay, Verdict, Wish};
+use super::reconcile::{Reconciler, reconcile};
+use super::run::{Finish, Run};
 use super::tasks::Caller;
-use super::terms::Kind;
+use super::terms::{Kind, Mode};
 use super::waiting::BeforeWaiting;
 use crate::RecordId;
 use crate::digest::Digest;
+use crate::format::{Description, Origin, Record, Submit};
 use crate::store::{StoreError, StoreErrorKind, Write};
 
 /// A record that changes under every one of this many calls has others busy with it.
 const MAX_CALLS: usize = 12;
+const COOKIE_READS: usize = 25;
+const BETWEEN_COOKIE_READS: Duration = Duration::from_millis(20);
 
 /// The record that a submit asks for.
-pub(crate) struct Subject {
+pub(crate) struct Subject<'a> {
     pub(crate) id: RecordId,
-    /// Compared with the record's, where both have one.
+    /// Compared with the record's. For a lock, it only goes into the downstream id.
     pub(crate) payload: Option<Digest>,
-    /// The lease of a layer around this one.
-    pub(crate) outer: Option<Arc<Lease>>,
-}
-
-/// What it takes to settle a submit that ends in doubt. A lock needs neither.
-#[derive(Default)]
-pub(crate) struct Recoverable<'a> {
+    pub(crate) origin: Origin,
+    pub(crate) key: Option<&'a str>,
     pub(crate) description: Description<'a>,
-    pub(crate) reconciler: Option<&'a Reconciler>,
 }
 
-impl Engine {
+impl Subject<'_> {
+    pub(crate) fn new(id: RecordId) -> Self {
+        let (origin, description) = (Origin::default(), Description::default());
+        Self { id, payload: None, origin, key: None, description }
+    }
+}
+
+/// One caller's try to claim one record.
+pub(crate) struct Claimant<'a> {
+    pub(crate) engine: &'a Arc<Engine>,
+    pub(crate) subject: Subject<'a>,
+    pub(crate) reconciler: Option<&'a Reconciler>,
+    pub(crate) caller: &'a Caller,
+    pub(crate) outer: Outer,
+}
+
+impl Claimant<'_> {
     /// Claims the record, waiting as long as the terms allow for a run that holds it.
     pub(crate) async fn claim(
-        self: &Arc<Self>,
-        subject: &Subject,
-        recoverable: &Recoverable<'_>,
-        caller: &Caller,
+        &mut self,
         before_waiting: BeforeWaiting<'_>,
     ) -> Result<Run, Verdict> {
-        if self.terms.wait.is_zero() {
-            return self.claim_now(subject, recoverable, caller, before_waiting, false).await;
+        let engine = self.engine;
+        if engine.terms.wait.is_zero() {
+            return self.claim_now(before_waiting, false).await;
         }
         // Boxed, so that a request which cannot wait has a smaller future.
         Box::pin(async {
-            let mut place = self.shared.queues.join((subject.id, subject.payload), &self.terms);
+            let Wish { payload, origin, .. } = self.wish();
+            let mut place =
+                engine.shared.queues.join((self.subject.id, payload, origin), &engine.terms);
             let _turn = place.turn(before_waiting).await?;
             loop {
-                match self
-                    .claim_now(subject, recoverable, caller, before_waiting, place.has_waited)
-                    .await
-                {
+                let question = place.ask();
+                match self.claim_now(before_waiting, place.has_waited).await {
                     Err(Verdict::Running)
-                        if Instant::now() < place.deadline && !caller.has_left() =>
+                        if Instant::now() < place.deadline && !self.caller.has_left() =>
                     {
-                        place.pause(before_waiting).await?;
+                        place.pause(question, before_waiting).await?;
                     }
                     claimed @ (Ok(_) | Err(Verdict::Running)) => return claimed,
-                    Err(verdict) => return Err(place.share(verdict)),
+                    Err(verdict) => return Err(place.share(question, verdict)),
                 }
             }
         })
@@ -75,19 +88,23 @@ impl Engine {
 
     /// `seen_taken` starts with a read, which is all that a poll needs.
     async fn claim_now(
-        self: &Arc<Self>,
-        subject: &Subject,
-        recoverable: &Recoverable<'_>,
-        caller: &Caller,
+        &mut self,
         before_waiting: BeforeWaiting<'_>,
         mut seen_taken: bool,
     ) -> Result<Run, Verdict> {
-        let reads_first = seen_taken || self.terms.kind == Kind::Token;
+        let (engine, id) = (self.engine, self.subject.id);
+        let reads_first = seen_taken || engine.terms.kind == Kind::Token;
         let mut next = if reads_first { Next::Read } else { Next::Claim(None) };
         let mut found: Option<Found> = None;
-        let wish = self.wish(subject.payload, false);
-        let may_queue = self.terms.transactional || subject.outer.is_some();
-        let _pass = if may_queue { Box::pin(self.admit(subject, wish)).await? } else { None };
+        let in_transaction = self.outer.attempt().map(|attempt| &attempt.lease.engine);
+        let in_transaction =
+            in_transaction.filter(|it| it.terms.mode == Mode::Transactional).cloned();
+        let _pass = match (&in_transaction, engine.terms.mode) {
+            // A lock inside a transactional run does not wait, but counts towards that backlog.
+            (Some(outer), _) => outer.shared.admission.as_ref().map(|it| it.gate.reenter()),
+            (None, Mode::Transactional) => Box::pin(admit(engine, id, self.wish())).await?,
+            (None, _) => None,
+        };
         for _ in 0..MAX_CALLS {
             let failed = move |error| {
                 if seen_taken { Verdict::Withheld(error) } else { Verdict::Unavailable(error) }
@@ -95,114 +112,116 @@ impl Engine {
             seen_taken = true;
             found = match next {
                 Next::Refuse(verdict) => return Err(verdict),
-                Next::Read => self.read(subject.id).await.map_err(failed)?,
+                Next::Read => engine.read(id).await.map_err(failed)?,
                 Next::Probe => {
-                    let in_transaction = Some(self.probe(subject.id).await.map_err(failed)?);
+                    let in_transaction = Some(engine.probe(id).await.map_err(failed)?);
                     found.map(|found| Found { in_transaction, ..found })
                 }
-                Next::Claim(_)
-                    if self.shared.tasks.detached() >= self.terms.limits.max_detached =>
-                {
-                    let message = "the background work has reached `max_detached`";
-                    let error = StoreError::new(StoreErrorKind::Refused, message);
-                    return Err(Verdict::Withheld(error));
-                }
                 Next::Claim(prior) => {
-                    caller.set_claiming(true);
-                    let sent =
-                        self.send_claim(subject, wish, &recoverable.description, prior.as_deref());
-                    let sent = sent.await;
-                    caller.set_claiming(matches!(sent, Ok(Ok(_))));
+                    engine.check_backlog().map_err(Verdict::Withheld)?;
+                    self.caller.set_claiming(true);
+                    let sent = self.send_claim(self.wish(), prior.as_deref()).await;
+                    self.caller.set_claiming(matches!(sent, Ok(Ok(_))));
                     match sent.map_err(failed)? {
                         Err(value) => value.map(Found::by_write),
-                        Ok(run) if prior.is_some_and(|prior| prior.is_for_lookup()) => {
+                        Ok(lease) if prior.is_some_and(|prior| prior.is_for_lookup()) => {
                             before_waiting();
-                            Box::pin(look_up(run, found, recoverable, caller)).await?;
-                            self.read(subject.id).await.map_err(failed)?
+                            Box::pin(self.look_up_for_retry(lease, found)).await?;
+                            engine.read(id).await.map_err(failed)?
                         }
-                        Ok(run) => return Ok(run),
+                        Ok(lease) => return Ok(Run::new(lease, mem::take(&mut self.outer))),
                     }
                 }
             };
-            next = machine::meet(&self.terms, wish, found.as_ref());
+            next = machine::meet(&engine.terms, self.wish(), found.as_ref());
         }
         Err(Verdict::Running)
     }
 
-    /// A lock inside a transactional run does not wait, but counts towards that run's backlog.
-    async fn admit<'a>(
-        &'a self,
-        subject: &'a Subject,
-        wish: Wish,
-    ) -> Result<Option<Pass<'a>>, Verdict> {
-        if let Some(admission) = self.shared.admission.as_ref().filter(|_| self.terms.transactional)
-        {
-            return admission.admit(self.read_verdict(subject.id, wish)).await.map(Some);
-        }
-        let outer = subject.outer.as_ref().filter(|outer| outer.submit.transactional);
-        let admission = outer.and_then(|outer| outer.engine.shared.admission.as_ref());
-        Ok(admission.map(|admission| admission.gate.reenter()))
-    }
-
-    /// The verdict, if reading is enough to reach one.
-    async fn read_verdict(&self, id: RecordId, wish: Wish) -> Option<Verdict> {
-        let mut found = self.read(id).await.ok()?;
-        loop {
-            match (machine::meet(&self.terms, wish, found.as_ref()), &mut found) {
-                (Next::Refuse(verdict), _) => return Some(verdict),
-                (Next::Probe, Some(found)) => {
-                    found.in_transaction = Some(self.probe(id).await.ok()?);
-                }
-                _ => return None,
-            }
+    /// Asks the reconciler about the doubt that a retry has met. `Ok` if the retry can go on.
+    async fn look_up_for_retry(
+        &self,
+        lease: Arc<Lease>,
+        doubt: Option<Found>,
+    ) -> Result<(), Verdict> {
+        let finish = self.look_up(Arc::clone(&lease), doubt).await;
+        self.caller.set_claiming(false);
+        match finish {
+            Finish::Done | Finish::Freed if !self.caller.has_left() => Ok(()),
+            _ => Err(lease.ask(|hold, _| hold.until_next_lookup())),
         }
     }
 
-    /// Reconciles a doubt that a scan has found. `None` if it is not due, or not this layer's.
+    async fn look_up(&self, lease: Arc<Lease>, doubt: Option<Found>) -> Finish {
+        let run = Run::new(lease, Outer { locks: self.outer.locks.clone(), ..Outer::default() });
+        match self.reconciler.zip(doubt) {
+            Some((reconciler, doubt)) => reconcile(run, reconciler, doubt).await,
+            None => run.finish(machine::Report::unknown()).await,
+        }
+    }
+
+    /// Hands a doubt that a scan has found to the reconciler. If it is not due or not this layer's,
+    /// or another was quicker, this gives what the record holds.
     pub(crate) async fn claim_for_sweep(
-        self: &Arc<Self>,
-        id: RecordId,
-        found: Found,
-        reconciler: &Reconciler,
-        caller: &Caller,
-    ) -> Result<Option<Reconciled>, StoreError> {
-        let (subject, wish) = (Subject { id, payload: None, outer: None }, self.wish(None, true));
-        let Next::Claim(Some(prior)) = machine::meet(&self.terms, wish, Some(&found)) else {
-            return Ok(None);
-        };
-        if !prior.is_for_lookup() {
-            return Ok(None);
+        &self,
+        mut found: Found,
+    ) -> Result<Result<Finish, Option<Bytes>>, StoreError> {
+        let (terms, wish) = (&self.engine.terms, Wish { is_sweep: true, ..Wish::default() });
+        if matches!(machine::meet(terms, wish, Some(&found)), Next::Probe) {
+            found.in_transaction = Some(self.engine.probe(self.subject.id).await?);
         }
-        caller.set_claiming(true);
-        Ok(match self.send_claim(&subject, wish, &Description::default(), Some(&prior)).await? {
-            Ok(run) => Some(run.reconcile(reconciler, found).await.0),
-            Err(_) => None,
+        let prior = match machine::meet(terms, wish, Some(&found)) {
+            Next::Claim(Some(prior)) if prior.is_for_lookup() => prior,
+            _ => return Ok(Err(Some(found.value))),
+        };
+        self.caller.set_claiming(true);
+        Ok(match self.send_claim(wish, Some(&prior)).await? {
+            Ok(lease) => Ok(self.look_up(lease, Some(found)).await),
+            Err(value) => Err(value),
         })
     }
 
-    fn wish(&self, payload: Option<Digest>, is_sweep: bool) -> Wish {
-        Wish { payload, is_sweep, covers_other_routes: self.covers_other_routes.load(Relaxed) }
+    /// The cookies that a finished run has put aside. They are written just after its record.
+    pub(crate) async fn cookies(&self, replay: &Replay) -> Option<Bytes> {
+        let id = replay.cookies()?;
+        for _ in 0..COOKIE_READS {
+            if let Some(Found { value, .. }) = self.engine.read(id).await.ok()? {
+                return Some(value.slice_ref(Record::decode(&value)?.1));
+            }
+            sleep(BETWEEN_COOKIE_READS).await;
+        }
+        None
+    }
+
+    /// The context of work that runs with no record, since the store has failed.
+    pub(crate) fn bypass(&self) -> Context {
+        let (terms, Subject { id, description, .. }) = (&self.engine.terms, &self.subject);
+        let (hold, _) = Hold::claim(terms, *id, self.wish(), description, rand::random(), None);
+        let lease = self.lease(hold, Instant::now());
+        lease.raise(Signal::Ended);
+        Context::new(lease, self.outer.locks.clone())
+    }
+
+    fn wish(&self) -> Wish {
+        let payload = self.subject.payload.filter(|_| self.engine.terms.mode != Mode::Lock);
+        Wish { payload, origin: self.subject.origin, is_sweep: false }
     }
 
     /// If the claim loses, gives what the record holds instead.
     async fn send_claim(
-        self: &Arc<Self>,
-        subject: &Subject,
+        &self,
         wish: Wish,
-        description: &Description<'_>,
         prior: Option<&Prior>,
-    ) -> Result<Result<Run, Option<Bytes>>, StoreError> {
+    ) -> Result<Result<Arc<Lease>, Option<Bytes>>, StoreError> {
+        let (terms, Subject { id, description, .. }) = (&self.engine.terms, &self.subject);
         let owner = rand::random::<u128>().to_le_bytes();
-        let (mut hold, swap) =
-            Hold::claim(&self.terms, subject.id, wish, *description, owner, prior);
+        let (mut hold, swap) = Hold::claim(terms, *id, wish, description, owner, prior);
         let sent = Instant::now();
-        let claimed = self.write(swap).await.map(|written| {
-            hold.after_claim(written, || Instant::now() >= valid_until(sent, hold.lease))
+        let claimed = self.engine.write(swap).await.map(|written| {
+            hold.after_claim(written, || Instant::now() >= valid_until(sent, hold.lease()))
         });
         let error = match claimed {
-            Ok(Claimed::Won) => {
-                return Ok(Ok(Run::new(Lease::new(self, hold, sent, subject.outer.clone()))));
-            }
+            Ok(Claimed::Won) => return Ok(Ok(self.lease(hold, sent))),
             Ok(Claimed::Lost(value)) => return Ok(Err(value)),
             Ok(Claimed::TooLate) => {
                 StoreError::new(StoreErrorKind::Uncertain, "making the claim used up its lease")
@@ -210,28 +229,41 @@ impl Engine {
             Err(error) if error.kind() == StoreErrorKind::Uncertain && !self.recall(&hold) => error,
             Err(error) => return Err(error),
         };
-        let withdrawal = hold.withdraw(&self.terms, prior, sent.elapsed());
-        Lease::new(self, hold, sent, None).settle_in_background(withdrawal);
+        let withdrawal = hold.withdraw(terms, prior, sent.elapsed());
+        self.lease(hold, sent).settle_in_background(withdrawal);
         Err(error)
+    }
+
+    fn lease(&self, hold: Hold, started: Instant) -> Arc<Lease> {
+        let (Subject { id, payload, key, .. }, submit) = (&self.subject, hold.submit());
+        let downstream = match self.engine.terms.kind {
+            Kind::Lock => Downstream::new(*id, Kind::Lock, Submit { payload: *payload, ..submit }),
+            kind => Downstream::new(*id, kind, submit),
+        };
+        Lease::new(self.engine, hold, started, downstream, *key)
     }
 
     /// Takes back a claim that the store has not sent yet, which then needs no withdrawal.
     fn recall(&self, hold: &Hold) -> bool {
-        let claim = Write::claim(hold.id, hold.value.clone(), hold.lease);
-        self.shared.transactor.as_ref().is_some_and(|transactor| transactor.recall(&claim))
+        let claim = Write::claim(hold.id(), hold.value().clone(), hold.lease());
+        self.engine.shared.transactor.as_ref().is_some_and(|transactor| transactor.recall(&claim))
     }
 }
 
-/// Asks the reconciler about the doubt that a retry has met. `Ok` if the retry can go on.
-async fn look_up(
-    run: Run,
-    doubt: Option<Found>,
-    recoverable: &Recoverable<'_>,
-    caller: &Caller,
-) -> Result<(), Verdict> {
-    let (reconciler, doubt) = recoverable.reconciler.zip(doubt).ok_or(Verdict::InDoubt(None))?;
-    let (result, verdict) = run.reconcile(reconciler, doubt).await;
-    caller.set_claiming(false);
-    let is_settled = matches!(result, Reconciled::Done | Reconciled::Freed);
-    if is_settled && !caller.has_left() { Ok(()) } else { Err(verdict) }
+/// Waits for a pass to claim with. A duplicate needs none, if reading shows it to be one.
+async fn admit(engine: &Engine, id: RecordId, wish: Wish) -> Result<Option<Pass<'_>>, Verdict> {
+    let Some(admission) = &engine.shared.admission else { return Ok(None) };
+    let read_verdict = async {
+        let mut found = engine.read(id).await.ok()?;
+        loop {
+            match (machine::meet(&engine.terms, wish, found.as_ref()), &mut found) {
+                (Next::Refuse(verdict), _) => return Some(verdict),
+                (Next::Probe, Some(found)) => {
+                    found.in_transaction = Some(engine.probe(id).await.ok()?)
+                }
+                _ => return None,
+            }
+        }
+    };
+    admission.admit(read_verdict).await.map(Some)
 }

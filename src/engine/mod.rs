@@ -4,62 +4,50 @@
 
 mod terms;
 
-mod record;
-
-mod notes;
-
-mod machine;
-
-mod gate;
+pub(crate) mod machine;
 
 mod admission;
+mod downstream;
 mod tasks;
 mod waiting;
 mod watchdog;
 
-mod shared;
+mod calls;
 
 mod lease;
 
-mod settle;
 mod transaction;
+
+mod context;
 
 mod run;
 
 mod attempt;
-mod commit;
-mod erase;
-mod health;
-mod operator;
 mod reconcile;
 mod steps;
 
 mod claim;
-mod doubts;
+
 #[cfg(feature = "testing")]
 pub(crate) mod testing;
 
 pub use self::attempt::Attempt;
-pub(crate) use self::attempt::Downstream;
-pub(crate) use self::claim::{Recoverable, Subject};
-pub(crate) use self::commit::Uncommitted;
-pub(crate) use self::lease::{KeptLock, Lease};
-pub use self::machine::RecordState;
+pub(crate) use self::calls::{Engine, Shared};
+pub(crate) use self::claim::{Claimant, Subject};
+pub(crate) use self::context::{Context, Outer};
+pub(crate) use self::downstream::Downstream;
 pub(crate) use self::machine::{
-    Answer, Ending, Found, Obstacle, Plan, Reconciled, Recovery, StepRefusal, Verdict,
+    Answer, Event, Finding, Found, Plan, Recovery, Replay, Report, Ruling, StepRefusal, StepSpec,
+    Verdict,
 };
-pub(crate) use self::notes::{Description, Notes, StepRecord, StepState};
-pub use self::operator::ResolveError;
+pub use self::machine::{RecordState, ResolveError};
 pub(crate) use self::reconcile::Reconciler;
-pub(crate) use self::record::{Record, State};
-pub(crate) use self::run::{Interrupted, Run};
-pub(crate) use self::shared::{Engine, Shared};
-pub(crate) use self::steps::Unwritten;
+pub(crate) use self::run::{Finish, Interrupted, Run};
+pub(crate) use self::steps::{StepWriter, Unwritten};
 pub(crate) use self::tasks::{Caller, Detachable};
 pub use self::terms::{ConfigError, OnDoubt};
-pub(crate) use self::terms::{FOREVER, Kind, Limits, Terms, check_lifetime, check_wait};
-#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-pub(crate) use self::{
-    steps::StepTransaction,
-    transaction::{NoConnection, RunTransaction},
+pub(crate) use self::terms::{
+    FOREVER, Kind, Limits, Mode, Terms, check, check_lifetime, limit_settings,
 };
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+pub(crate) use self::transaction::{NoConnection, RunTransaction};

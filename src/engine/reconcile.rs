@@ -1,59 +1,78 @@
-//! Calling the reconciler, under a lease of its own.
+//! Calling the reconciler, under a lease and a deadline of its own.
 
 use std::error::Error;
-use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use tokio::time::{Instant, sleep_until};
 
+use super::context::Context;
 use super::lease::Lease;
-use super::machine::{Answer, Finding, Found, Reconciled, Verdict};
-use super::run::{Interrupted, Run};
+use super::machine::{Finding, Found, Report, Ruling};
+use super::run::{Finish, Interrupted, Run};
 use crate::{BoxError, telemetry};
 
-/// Gets the doubt as it was found, and gives the answer of a run that took effect.
-pub(crate) type Reconciler =
-    dyn Fn(Found, Arc<Lease>) -> BoxFuture<'static, Result<Option<Answer>, BoxError>> + Send + Sync;
+/// How often a lookup asks whether the process is shutting down.
+const DRAIN_POLL: Duration = Duration::from_secs(1);
 
-impl Run {
-    /// Also gives what a retry hears if the record is still in doubt.
-    pub(super) async fn reconcile(
-        self,
-        reconciler: &Reconciler,
-        found: Found,
-    ) -> (Reconciled, Verdict) {
-        let (lease, record_id) = (Arc::clone(&self.lease), self.lease.id);
-        let finding = match self
-            .supervise(async { reconciler(found, Arc::clone(&lease)).await })
-            .await
-        {
-            Ok(Ok(Some(answer))) => Finding::Done(answer),
-            Ok(Ok(None)) => Finding::NoEffect,
-            Ok(Err(error)) => {
-                tracing::warn!(%record_id, error = &*error as &dyn Error, "the reconciler cannot tell");
-                Finding::CannotTell
-            }
-            Err(Interrupted::Panic(_)) => {
-                tracing::error!(%record_id, "the reconciler panicked");
-                Finding::CannotTell
-            }
-            Err(Interrupted::Stopped) => {
-                tracing::warn!(%record_id, "the reconciler passed `max_run` or lost its lease");
-                Finding::CannotTell
-            }
-        };
-        self.close();
-        let (ending, mut reconciled) = lease.hold.lock().after_lookup(finding);
-        if !self.settle(ending).await {
-            reconciled = Reconciled::Failed;
+/// Gets the doubt as it was found, and the context in which its steps can run.
+pub(crate) type Reconciler =
+    dyn Fn(Found, Context) -> BoxFuture<'static, Result<Finding, BoxError>> + Send + Sync;
+
+/// Gives `Overruled` if "no effect" came within the grace or leaves finished steps, and `InDoubt`
+/// if the lookup failed.
+pub(super) async fn reconcile(run: Run, reconciler: &Reconciler, doubt: Found) -> Finish {
+    let (lease, record_id) = (run.lease(), run.lease().id);
+    let found = tokio::select! {
+        biased;
+        found = run.drive(async { reconciler(doubt, run.context().clone()).await }) => found,
+        why = overdue(lease) => Ok(Err(why.into())),
+    };
+    let report = match found {
+        Ok(finding) => finding.and_then(|finding| report(lease, finding)),
+        Err(Interrupted::Panic(_)) => Err("it panicked".into()),
+        Err(Interrupted::Stopped) => Err("it passed `max_run` or lost its lease".into()),
+    };
+    let report = report.unwrap_or_else(|error| {
+        tracing::warn!(%record_id, error = &*error as &dyn Error, "the reconciler cannot tell");
+        Report::unknown()
+    });
+
+    let finish = run.finish(report).await;
+    let result = match finish {
+        Finish::Done => "done",
+        Finish::Freed => "no-effect",
+        Finish::Overruled(_) => "unsettled",
+        Finish::InDoubt { .. } => "failed",
+    };
+    tracing::info!(%record_id, result, "the reconciler was called");
+    telemetry::resolved("reconciler", result);
+    finish
+}
+
+fn report(lease: &Lease, finding: Finding) -> Result<Report, BoxError> {
+    match finding {
+        Finding::Done(answer) => return Ok(Report::done(answer)),
+        Finding::NoEffect => {}
+        Finding::StepDone(name, value) => {
+            lease.ask(|hold, terms| hold.finish_step_by_lookup(terms, &name, value))?;
         }
-        let result = match reconciled {
-            Reconciled::Done => "done",
-            Reconciled::Freed => "no-effect",
-            Reconciled::Unsettled => "unsettled",
-            Reconciled::Failed => "failed",
-        };
-        tracing::info!(%record_id, result, "the reconciler was called");
-        telemetry::resolved("reconciler", result);
-        (reconciled, lease.hold.lock().until_next_lookup())
+    }
+    Ok(Report::stated(Ruling::NoEffect))
+}
+
+/// Completes, with the reason, when the lookup must be given up. Each step gets the time anew.
+async fn overdue(lease: &Lease) -> &'static str {
+    let engine = &lease.engine;
+    loop {
+        let deadline = || lease.progressed() + engine.terms.lookup_timeout;
+        sleep_until(deadline().min(Instant::now() + DRAIN_POLL)).await;
+        if Instant::now() >= deadline() {
+            return "it gave no answer within `lookup_timeout`";
+        }
+        // Giving a lookup up loses nothing, but a step's effect should be recorded.
+        if engine.shared.tasks.is_draining() && !lease.ask(|hold, _| hold.is_in_steps_effect()) {
+            return "it was still waiting when `drain` was called";
+        }
     }
 }

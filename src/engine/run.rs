@@ -1,220 +1,343 @@
-//! The right to run, as a value.
+//! The right to run, as a value. A route, a job, a lock's worker and a reconciler all
+//! [`drive`](Run::drive) their work and [`finish`](Run::finish), and only translate the result.
 
 use std::any::Any;
 use std::error::Error;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{self, Poll};
+use std::time::Duration;
 
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use pin_project_lite::pin_project;
 
-use super::lease::{KeptLock, Lease, Signal};
-use super::machine::{Ending, Settled, Settlement};
-use super::shared::Engine;
-use super::transaction::RunTransaction;
-use super::watchdog::{self, Watch};
-use crate::RecordId;
-use crate::sync::Mutex;
+use super::context::{Context, Outer};
+use super::lease::{Lease, LockShare, Sharer, Signal, release};
+use super::machine::{Answer, Ending, Event, Report, Ruling, Settled, Verdict};
+use super::terms::Mode;
+use super::transaction::{Commit, RunTransaction};
+use crate::store::transaction::TransactionError;
+use crate::{RecordId, telemetry};
 
-/// A claim that was won. It is renewed until settled, and ends as `Unknown` if dropped.
+/// A claim that was won. It is renewed until it is finished, and ends as unknown if it is dropped.
 pub(crate) struct Run {
-    pub(super) lease: Arc<Lease>,
-    pub(super) transaction: Option<(Arc<RunTransaction>, InnerLocks)>,
-    /// For a lock, the transaction that must end before it does.
-    pub(super) outlasts: Option<InnerLocks>,
-    watch: Option<Watch>,
-    is_settled: bool,
+    context: Context,
+    /// A lock's holder. Its lease is the context's only if the lock has joined no attempt.
+    holder: Option<Box<LockShare>>,
+    is_lock: bool,
 }
 
-/// Locks to release once a transaction has ended; `None` from then on.
-pub(crate) type InnerLocks = Arc<Mutex<Option<Vec<(Run, Ending)>>>>;
-
-/// Why a handler gave no result.
+/// Why some work gave no result.
 pub(crate) enum Interrupted {
     Panic(Box<dyn Any + Send>),
     /// It passed `max_run`, or lost a lease that it may not outlive.
     Stopped,
 }
 
+/// What came of a run.
+pub(crate) enum Finish {
+    /// The work's answer is the submit's.
+    Done,
+    /// The work had no effect.
+    Freed,
+    /// The work may have taken effect. A retry can help after `retry`, if there is one.
+    InDoubt { record_id: RecordId, retry: Option<Duration> },
+    /// The caller must hear this, whatever the work would have told it.
+    Overruled(Verdict),
+}
+
 impl Run {
-    pub(super) fn new(lease: Arc<Lease>) -> Self {
-        lease.engine.shared.tasks.begin();
-        let due = lease.started + (lease.length / 3).min(lease.engine.terms.limits.max_run);
-        let transaction = || (RunTransaction::new(&lease), Arc::new(Mutex::new(Some(Vec::new()))));
-        Self {
-            transaction: lease.submit.transactional.then(transaction),
-            outlasts: None,
-            watch: watchdog::watch(Arc::clone(&lease) as _, due),
-            is_settled: false,
-            lease,
+    pub(super) fn new(lease: Arc<Lease>, outer: Outer) -> Self {
+        lease.keep_alive();
+        lease.keep_locks(outer.shares);
+        if lease.mode() != Mode::Lock {
+            lease.engine.shared.tasks.begin();
+            return Self {
+                context: Context::new(lease, outer.locks),
+                holder: None,
+                is_lock: false,
+            };
         }
-    }
-
-    pub(crate) fn record_id(&self) -> RecordId {
-        self.lease.id
-    }
-
-    /// The record that an unknown ending leaves in doubt, and whether that can settle itself. For a
-    /// lock inside a submit it is the submit's, and there is none if nothing can have happened.
-    pub(crate) fn record_in_doubt(&self) -> Option<(RecordId, bool)> {
-        let lease = self.lease.of_submit().unwrap_or(&self.lease);
-        let hold = lease.hold.lock();
-        let is_safe = hold.is_accounted_for() && !hold.submit.doubtful;
-        (!is_safe).then(|| (lease.id, lease.engine.terms.reconciler.is_some()))
-    }
-
-    pub(crate) fn lease(&self) -> &Arc<Lease> {
-        &self.lease
-    }
-
-    /// Keeps the locks around this run until the value is dropped.
-    pub(crate) fn keep_outer_locks(&self) -> Vec<KeptLock> {
-        let outer = self.lease.locks().filter(|lock| !Arc::ptr_eq(lock, &self.lease));
-        outer.map(KeptLock::new).collect()
-    }
-
-    pub(crate) fn engine(&self) -> &Arc<Engine> {
-        &self.lease.engine
-    }
-
-    pub(crate) fn has_effect_begun(&self) -> bool {
-        self.lease.hold.lock().effect_began
-    }
-
-    /// The handler has said that it may have had an effect, whatever a rollback undoes.
-    pub(crate) fn note_effect(&self) {
-        self.lease.hold.lock().effect_began = true;
-    }
-
-    /// Another service is at work under this payload's downstream id, so no other may run.
-    pub(crate) fn fix_payload(&self) {
-        self.lease.hold.lock().payload_is_fixed = true;
-    }
-
-    /// Stops the renewals, and lets no further step begin. Returns whether one has. A lock is
-    /// renewed until it is released, since a transaction or work inside may keep it.
-    pub(crate) fn close(&self) -> bool {
-        if !self.lease.is_lock() {
-            self.lease.raise(Signal::Ended);
-        }
-        let terms = &self.lease.engine.terms;
-        terms.resumable && self.lease.hold.lock().has_begun_steps(terms)
-    }
-
-    pub(crate) fn must_stop(&self) -> bool {
-        self.lease.must_stop()
-    }
-
-    /// Runs `work` until it ends, panics or is stopped.
-    pub(crate) fn supervise<F: Future>(&self, work: F) -> Supervised<'_, F> {
-        Supervised { work, lease: &self.lease, stop: None }
-    }
-
-    /// Writes how the run ended, and goes on in the background if the store fails. A lock inside a
-    /// transaction, or one that is kept, is released later. Returns whether it is known to be stored.
-    pub(crate) fn settle(self, ending: Ending) -> impl Future<Output = bool> {
-        let is_stored = |settled| matches!(settled, Some(Settled::AsAsked | Settled::DoneEarlier));
-        self.write_ending(ending).map(is_stored)
-    }
-
-    /// As [`settle`](Self::settle), but gives what was found.
-    pub(super) async fn write_ending(mut self, mut ending: Ending) -> Option<Settled> {
-        if let Some(locks) = self.outlasts.take()
-            && let Some(locks) = &mut *locks.lock()
-        {
-            locks.push((self, ending));
-            return None;
-        }
-        if self.lease.is_kept() {
-            self.release_after_keepers();
-            return None;
-        }
-        if self.lease.guards_unanswered_commit() {
-            // A long cooldown keeps the next holder out as well as the lease would.
-            ending = Ending::Unknown;
-            if self.lease.engine.terms.retention < self.lease.length {
-                tracing::warn!(record_id = %self.lease.id, "a commit may yet land, so its lock is left to lapse");
-                self.end(&ending);
-                return None;
-            }
-        }
-        if self.lease.engine.terms.recovers() && !matches!(ending, Ending::Done(_)) {
-            Box::pin(self.serve_grace()).await;
-        }
-        let mut settlement = self.end(&ending);
-        drop(ending);
-        match self.lease.settle(&mut settlement).await {
-            Ok(settled) => {
-                if settled == Settled::Displaced {
-                    self.lease.lose();
+        let holder = LockShare::new(&lease, Sharer::Holder(Ending::Unknown));
+        let context = match outer.attempt {
+            None => Context::new(lease, outer.locks),
+            Some(attempt) => {
+                if attempt.lease.mode() == Mode::Transactional {
+                    let sharer = Sharer::Transaction { may_have_committed: true };
+                    attempt.lease.keep_locks(LockShare::new(&lease, sharer).into_iter().collect());
                 }
-                Some(settled)
+                let others = outer.locks.into_iter().filter(|it| !Arc::ptr_eq(it, &attempt.lease));
+                Context { locks: others.chain([lease]).collect(), ..attempt }
             }
-            Err(error) => {
-                tracing::warn!(record_id = %self.lease.id, error = &error as &dyn Error, "settling failed; retrying");
-                self.lease.settle_in_background(settlement);
-                None
-            }
+        };
+        Self { context, holder: holder.map(Box::new), is_lock: true }
+    }
+
+    /// Takes a lock again that `attempt` took earlier, and that only its transaction keeps. A new
+    /// claim would wait for the transaction's end, which would never come.
+    pub(crate) fn retake_lock(attempt: &Context, id: RecordId) -> Option<Self> {
+        let lock = attempt.lease.kept_locks().into_iter().find(|lock| lock.id == id)?;
+        if attempt.holds_lock(id) {
+            return None;
+        }
+        let holder = LockShare::new(&lock, Sharer::Holder(Ending::Unknown))?;
+        let mut context = attempt.clone();
+        context.locks.push(lock);
+        Some(Self { context, holder: Some(Box::new(holder)), is_lock: true })
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// The lease on this run's own record.
+    pub(crate) fn lease(&self) -> &Arc<Lease> {
+        self.holder.as_ref().map_or(&self.context.lease, |holder| &holder.lock)
+    }
+
+    pub(crate) fn note(&self, event: Event) {
+        self.lease().ask(|hold, _| hold.note(event));
+    }
+
+    /// Says whether a lock that is dropped has been used, and so starts its cooldown.
+    pub(crate) fn set_lock_used(&mut self, is_used: bool) {
+        if let Some(holder) = &mut self.holder {
+            holder.will_end_as(if is_used { Ending::Unknown } else { Ending::Failed });
         }
     }
 
-    /// The keepers' `max_run` bounds the wait. They may take effect, so a cooldown follows.
-    fn release_after_keepers(self) {
-        Arc::clone(&self.engine().shared.tasks).spawn(async move {
-            self.lease.wait_until(|lock| !lock.is_kept()).await;
-            self.settle(Ending::Unknown).await;
-        });
+    /// Runs `work` in this run's context, until it ends, panics or is stopped.
+    pub(crate) fn drive<F: Future>(
+        &self,
+        work: F,
+    ) -> impl Future<Output = Result<F::Output, Interrupted>> {
+        Driven { work: self.context.clone().around(work), context: &self.context, stop: None }
     }
 
-    /// If the read fails, less of the grace counts, which is the safe side.
-    async fn serve_grace(&self) {
-        self.close();
-        let is_serving = self.lease.hold.lock().is_serving_grace();
-        if is_serving && let Ok(Some(found)) = self.lease.engine.read(self.lease.id).await {
-            self.lease.hold.lock().serve_grace(&found);
+    /// The only way to end a run. It goes on in the background if the store fails.
+    pub(crate) async fn finish(mut self, report: Report) -> Finish {
+        let (lease, ruling) = (Arc::clone(self.lease()), report.ruling);
+        // A lock is renewed until its last share ends.
+        if !self.is_lock {
+            lease.raise(Signal::Ended);
+        }
+        let (ending, overruled) = lease.ask(|hold, terms| hold.judge(terms, report));
+        if ruling == Ruling::TookEffect && overruled.is_some() {
+            explain_overruled_success(&lease);
+        }
+        let cookies = match &ending {
+            Ending::Done(Answer { cookies, .. }) if !cookies.is_empty() => Some(cookies.clone()),
+            _ => None,
+        };
+        let intended = overruled.map_or_else(|| self.finish_of(&ending), Finish::Overruled);
+
+        let is_success = ruling == Ruling::TookEffect && matches!(intended, Finish::Done);
+        let (settled, finish) = match (self.holder.take(), &self.context.transaction) {
+            (Some(mut holder), _) => {
+                holder.will_end_as(ending);
+                Box::pin(holder.end()).await;
+                (None, intended)
+            }
+            (None, Some(transaction)) if is_success => {
+                Box::pin(self.commit(transaction, ending)).await
+            }
+            (None, Some(transaction)) => {
+                Box::pin(self.roll_back(transaction, ending, intended)).await
+            }
+            (None, None) => {
+                let settled = lease.write_ending(ending).await;
+                (settled, confirm(&lease, intended, settled))
+            }
+        };
+
+        let is_done = matches!(finish, Finish::Done);
+        if let Some(cookies) = cookies.filter(|_| is_done) {
+            Box::pin(put_aside(&lease, cookies)).await;
+        }
+        let locks = lease.take_locks();
+        if !locks.is_empty() {
+            let may_have_committed = (is_success && is_done) || lease.may_have_committed(settled);
+            Box::pin(release(locks, may_have_committed)).await;
+        }
+        finish
+    }
+
+    /// For a lock inside a submit, it is the submit that an unknown ending leaves in doubt.
+    fn finish_of(&self, ending: &Ending) -> Finish {
+        let lease = &self.context.lease;
+        match ending {
+            Ending::Done(_) => Finish::Done,
+            Ending::Unknown if lease.ask(|hold, _| hold.is_left_in_doubt()) => {
+                let retry = lease.engine.terms.reconciler.as_ref().map(|_| Duration::ZERO);
+                Finish::InDoubt { record_id: lease.id, retry }
+            }
+            Ending::Unknown | Ending::Failed => Finish::Freed,
         }
     }
 
-    /// Stops the renewals, and gives the last write.
-    pub(super) fn end(&mut self, ending: &Ending) -> Settlement {
-        self.lease.raise(Signal::Ended);
-        (self.watch, self.is_settled) = (None, true);
-        self.lease.settlement(ending)
+    /// Commits the work's rows together with the done record.
+    async fn commit(
+        &self,
+        transaction: &Arc<RunTransaction>,
+        done: Ending,
+    ) -> (Option<Settled>, Finish) {
+        let lease = &self.context.lease;
+        if !lease.ask(|hold, _| hold.is_covered()) {
+            // Whatever it did stands, so it is recorded as any other run's effect is.
+            transaction.abandon();
+            return (lease.write_ending(done).await, Finish::Done);
+        }
+        let mut settlement = lease.end(&done);
+        drop(done);
+        let locks = self.context.locks.clone();
+        let committed = match transaction.commit(settlement.swap.write.clone(), locks).await {
+            Ok(Commit::Made) => Ok(()),
+            Ok(Commit::NothingBegun) => match lease.settle(&mut settlement).await {
+                Ok(Settled::Displaced) => Err(TransactionError::refused("a retry has taken over")),
+                written => written.map(drop).map_err(TransactionError::Store),
+            },
+            Err(error) => Err(error),
+        };
+        let Err(error) = committed else {
+            lease.wake_waiters();
+            return (Some(Settled::AsAsked), Finish::Done);
+        };
+
+        // This swap is answered only once the transaction has ended, and so tells whether the
+        // commit landed after all.
+        let settled = lease.write_ending(Ending::Unknown).await;
+        let is_in_doubt =
+            settled == Some(Settled::Marked) || lease.ask(|hold, _| hold.has_effect_begun());
+        let verdict = match error {
+            _ if settled == Some(Settled::DoneEarlier) => return (settled, Finish::Done),
+            error if is_in_doubt => {
+                let error = &error.into_cause() as &dyn Error;
+                tracing::error!(record_id = %lease.id, error, "the commit failed, and the run may have taken effect");
+                Verdict::InDoubt(None)
+            }
+            TransactionError::Rejected(error) => {
+                tracing::error!(error = &error as &dyn Error, "the database refused the commit");
+                Verdict::CommitRefused(error)
+            }
+            error => Verdict::Withheld(error.into_cause()),
+        };
+        (settled, Finish::Overruled(verdict))
+    }
+
+    /// Undoes the work's rows, and then settles the record by itself.
+    async fn roll_back(
+        &self,
+        transaction: &Arc<RunTransaction>,
+        ending: Ending,
+        intended: Finish,
+    ) -> (Option<Settled>, Finish) {
+        let (lease, in_doubt) = (&self.context.lease, Finish::Overruled(Verdict::InDoubt(None)));
+        // A transaction that cannot be reached is never committed either.
+        if let Err(TransactionError::EndedEarly(_)) = transaction.roll_back().await {
+            return (lease.write_ending(Ending::Unknown).await, in_doubt);
+        }
+        let settled = lease.write_ending(ending).await;
+        if settled == Some(Settled::Marked) {
+            tracing::error!(record_id = %lease.id, "the transaction was committed behind the layer's back");
+            return (settled, in_doubt);
+        }
+        (settled, intended)
+    }
+}
+
+/// A reconciler's finding, or the end of a submit with steps, counts only once it is stored.
+/// Otherwise a sweep could undo a payment that its client has heard of.
+fn confirm(lease: &Lease, intended: Finish, settled: Option<Settled>) -> Finish {
+    if !lease.engine.terms.recovers() {
+        return intended;
+    }
+    let (is_lookup, has_steps) =
+        lease.ask(|hold, terms| (hold.is_lookup(), hold.has_begun_steps(terms)));
+    let is_stored = matches!(settled, Some(Settled::AsAsked | Settled::DoneEarlier));
+    let at_once = Some(Duration::ZERO);
+    match intended {
+        _ if is_lookup && !is_stored => Finish::InDoubt { record_id: lease.id, retry: at_once },
+        Finish::Done if has_steps && !is_stored => Finish::Overruled(Verdict::InDoubt(at_once)),
+        Finish::Done if has_steps && lease.follows_doubt && !is_lookup => {
+            telemetry::resolved("retry", "done");
+            Finish::Done
+        }
+        intended => intended,
+    }
+}
+
+fn explain_overruled_success(lease: &Lease) {
+    let (is_covered, unmet) = lease.ask(|hold, _| {
+        let unmet = hold.unmet_step().filter(|_| hold.are_steps_in_order());
+        (hold.is_covered(), unmet.map(str::to_owned))
+    });
+    let record_id = lease.id;
+    match (lease.mode(), unmet) {
+        (Mode::Transactional, _) => tracing::error!(
+            %record_id,
+            "a transactional handler or job succeeded without taking its `Tx`, so after a crash it \
+             would run again: write through the `Tx`, or make its layer `non_transactional`"
+        ),
+        _ if !is_covered => tracing::error!(
+            %record_id,
+            "a resumable handler or job succeeded without taking its `Steps`, so after a crash it \
+             would run again: put its effects in steps, or give it a layer that is not `resumable`"
+        ),
+        (_, Some(step)) => tracing::error!(
+            %record_id,
+            step,
+            "the handler answered without reaching a step that an earlier run recorded: restore \
+             the step or, if it was removed, call `steps.retire` with its name"
+        ),
+        (_, None) => tracing::error!(
+            %record_id,
+            "the handler answered although a step had failed or given no value yet: await each \
+             step, and pass every `StepError` on"
+        ),
+    }
+}
+
+/// If it fails, a double click loses its cookies and nothing else.
+async fn put_aside(lease: &Lease, cookies: Vec<u8>) {
+    if let Err(error) = lease.engine.write(lease.ask(|hold, _| hold.put_aside(&cookies))).await {
+        tracing::warn!(error = &error as &dyn Error, "the response's cookies could not be kept");
     }
 }
 
 impl Drop for Run {
     fn drop(&mut self) {
-        if !self.is_settled {
-            let settlement = self.end(&Ending::Unknown);
-            // A lock that is still in use is left to lapse.
-            if !self.lease.is_kept() {
-                self.lease.settle_in_background(settlement);
-            }
+        let holder = self.holder.take();
+        let lease = holder.as_ref().map_or(&self.context.lease, |holder| &holder.lock);
+        if !self.is_lock && !lease.has(Signal::Settling) {
+            self.context.transaction.iter().for_each(RunTransaction::abandon);
+            lease.settle_in_background(lease.end(&Ending::Unknown));
         }
-        self.lease.engine.shared.tasks.finish();
+        if holder.is_some() || !self.is_lock {
+            drop(lease.take_locks());
+        }
+        if !self.is_lock {
+            lease.engine.shared.tasks.finish();
+        }
     }
 }
 
 pin_project! {
-    pub(crate) struct Supervised<'a, F> {
+    struct Driven<'a, F> {
         #[pin]
         work: F,
-        lease: &'a Lease,
+        context: &'a Context,
         // Made only once the work has to wait.
         stop: Option<BoxFuture<'a, ()>>,
     }
 }
 
-impl<F: Future> Future for Supervised<'_, F> {
+impl<F: Future> Future for Driven<'_, F> {
     type Output = Result<F::Output, Interrupted>;
 
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+    fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        if this.lease.must_stop() {
+        if this.context.must_stop() {
             return Poll::Ready(Err(Interrupted::Stopped));
         }
         let poll =
@@ -222,7 +345,7 @@ impl<F: Future> Future for Supervised<'_, F> {
         if poll.is_ready() {
             return poll.map(Ok);
         }
-        let stop = this.stop.get_or_insert_with(|| Box::pin(this.lease.wait_for_any(Signal::Stop)));
+        let stop = this.stop.get_or_insert_with(|| Box::pin(this.context.wait_for(Signal::Stop)));
         stop.as_mut().poll(cx).map(|()| Err(Interrupted::Stopped))
     }
 }

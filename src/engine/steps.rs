@@ -1,173 +1,189 @@
 //! The store's part in a step: the write before it, and the one after.
 
 use std::error::Error;
-use std::sync::Arc;
 
-use tokio::time::Instant;
-
-use super::lease::{Lease, Signal};
-use super::machine::{Hold, Obstacle, Recovery, Renewed, Swap};
+use super::context::Context;
+use super::lease::{MAX_TRIES, Signal};
+use super::machine::{Hold, Renewed, StepRefusal, Swap};
 use super::terms::Terms;
-use super::transaction::{NoConnection, RunTransaction, Stage};
-use crate::store::transaction::TransactionError;
 use crate::store::{StoreError, StoreErrorKind};
 
-/// Allows for a few renewals to land between the tries.
-const MAX_TRIES: usize = 8;
-
-/// Why a step's write did not land.
+/// Why a step could not start.
 pub(crate) enum Unwritten {
     /// The run has ended, or lost its lease.
     Ended,
+    Refused(StepRefusal),
     Store(StoreError),
 }
 
-impl Lease {
+/// Records one step of the run in this context.
+#[derive(Clone, Copy)]
+pub(crate) struct StepWriter<'a> {
+    pub(crate) context: &'a Context,
+    pub(crate) name: &'a str,
+}
+
+impl StepWriter<'_> {
     /// Asks the machine, unless the run is over. A run that ends takes the same lock afterwards,
     /// so it sees every step that has begun.
     pub(crate) fn decide<T>(
-        &self,
-        ask: impl FnOnce(&mut Hold, &Terms) -> T,
+        self,
+        question: impl FnOnce(&mut Hold, &Terms) -> Result<T, StepRefusal>,
     ) -> Result<T, Unwritten> {
-        let is_lost = self.is_lost();
-        let mut hold = self.hold.lock();
-        if is_lost || self.has(Signal::Ended) {
-            return Err(Unwritten::Ended);
-        }
-        Ok(ask(&mut hold, &self.engine.terms))
-    }
-
-    /// The step may start only if this succeeds.
-    pub(crate) async fn open_step(&self, name: &str, recovery: Recovery) -> Result<(), Unwritten> {
-        let opened = self.write_steps(|hold, terms| hold.open_step(terms, name)).await;
-        // The reply may have taken a whole lease to come.
-        opened.and_then(|()| self.decide(|_, _| ())).inspect_err(|_| {
-            let mut hold = self.hold.lock();
-            hold.undo_step(recovery);
-            hold.obstruct(Obstacle::Passing);
+        let lease = &self.context.lease;
+        let is_lost = lease.is_lost();
+        lease.ask(|hold, terms| {
+            if is_lost || lease.has(Signal::Ended) {
+                return Err(Unwritten::Ended);
+            }
+            question(hold, terms).map_err(Unwritten::Refused)
         })
     }
 
-    /// If the write fails, the next one holds the value: a renewal, a step's, or the last.
-    pub(crate) async fn finish_step(&self, name: &str, value: Option<Vec<u8>>) {
-        if !self.hold.lock().finish_step(&self.engine.terms, name, value) {
-            self.report_lost_value(name);
-        }
-        if let Err(Unwritten::Store(error)) = self.write_steps(Hold::renew).await {
-            tracing::warn!(record_id = %self.id, step = name, error = &error as &dyn Error, "recording a step failed");
-        }
+    /// Records the step as open. Its effect may start only if this succeeds.
+    pub(crate) async fn open(self) -> Result<(), Unwritten> {
+        let open = async {
+            self.begin().await?;
+            self.write(|hold, terms| hold.open_step(terms, self.name)).await?;
+            // The reply may have taken a whole lease to come.
+            self.start_effect()
+        };
+        open.await.inspect_err(|_| self.context.lease.ask(|hold, _| hold.fail_step()))
     }
 
-    async fn write_steps(&self, next: impl Fn(&mut Hold, &Terms) -> Swap) -> Result<(), Unwritten> {
+    async fn begin(self) -> Result<(), Unwritten> {
+        // A second step in the same `join!` is polled now, and stops both before any effect.
+        tokio::task::yield_now().await;
+        self.context.lease.note_progress();
+        self.decide(Hold::begin_step)
+    }
+
+    fn start_effect(self) -> Result<(), Unwritten> {
+        self.decide(|hold, _| {
+            hold.start_effect();
+            Ok(())
+        })
+    }
+
+    /// Records the step's value, or that it was lost. If the write fails, the next one holds the
+    /// value: a renewal, another step's, or the last.
+    pub(crate) async fn finish(self, value: Option<Vec<u8>>) {
+        let (lease, had_value) = (&self.context.lease, value.is_some());
+        if !lease.ask(|hold, terms| hold.finish_step(terms, self.name, value)) && had_value {
+            self.report_lost_value();
+        }
+        if let Err(Unwritten::Store(error)) = self.write(Hold::renew).await {
+            tracing::warn!(record_id = %lease.id, step = self.name, error = &error as &dyn Error, "recording a step failed");
+        }
+        lease.note_progress();
+    }
+
+    async fn write(self, next: impl Fn(&mut Hold, &Terms) -> Swap) -> Result<(), Unwritten> {
+        let lease = &self.context.lease;
         for _ in 0..MAX_TRIES {
-            match self.send(self.decide(&next)?).await.map_err(Unwritten::Store)? {
+            let swap = self.decide(|hold, terms| Ok(next(hold, terms)))?;
+            match lease.send(swap).await.map_err(Unwritten::Store)? {
                 Renewed::Landed => return Ok(()),
                 Renewed::Again => {}
                 Renewed::Displaced => {
-                    self.lose();
+                    lease.lose();
                     return Err(Unwritten::Ended);
                 }
             }
         }
-        Err(Unwritten::Store(StoreError::new(
-            StoreErrorKind::Uncertain,
-            "the record kept changing",
-        )))
+        let error = StoreError::new(StoreErrorKind::Uncertain, "the record kept changing");
+        Err(Unwritten::Store(error))
     }
 
-    fn report_lost_value(&self, step: &str) {
+    fn report_lost_value(self) {
         tracing::error!(
-            record_id = %self.id,
-            step,
-            "the step's value is not JSON or is past `max_step_values`, so a later run would stop \
-             here in doubt: return less, or raise the limit"
+            record_id = %self.context.lease.id,
+            step = self.name,
+            "the step's value is past `max_step_values`, so a later run would stop here in doubt: \
+             return less, or raise the limit"
         );
     }
 }
 
-/// A step's open transaction, which stands in for the lease's renewals. Dropping it rolls back.
-pub(crate) struct StepTransaction<'a> {
-    lease: &'a Arc<Lease>,
-    name: &'a str,
-    pub(crate) transaction: Arc<RunTransaction>,
-}
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+mod in_transaction {
+    use std::sync::Arc;
 
-#[cfg_attr(
-    not(any(feature = "mysql", feature = "postgres", feature = "sqlite")),
-    expect(dead_code)
-)]
-impl<'a> StepTransaction<'a> {
-    pub(crate) async fn begin(lease: &'a Arc<Lease>, name: &'a str) -> Result<Self, Unwritten> {
-        lease.decide(Hold::begin_step)?;
-        let step = Self { lease, name, transaction: RunTransaction::new(lease) };
-        match step.transaction.open().await {
-            Ok(()) => Ok(step),
-            Err(error) => {
-                lease.hold.lock().fail_step();
-                Err(match error {
+    use tokio::time::Instant;
+
+    use super::{Context, Signal, StepWriter, Unwritten};
+    use crate::engine::context::add_locks;
+    use crate::engine::transaction::{NoConnection, RunTransaction};
+    use crate::store::transaction::TransactionError;
+
+    /// A step's open transaction, which stands in for the lease's renewals. Dropping it rolls back.
+    pub(crate) struct StepTransaction<'a> {
+        step: StepWriter<'a>,
+        pub(crate) transaction: Arc<RunTransaction>,
+    }
+
+    impl<'a> StepWriter<'a> {
+        /// In place of [`open`](Self::open), for a step whose effect commits with its value.
+        pub(crate) async fn open_transaction(self) -> Result<StepTransaction<'a>, Unwritten> {
+            let open = async {
+                self.begin().await?;
+                self.start_effect()?;
+                let transaction = RunTransaction::new(&self.context.lease);
+                let open = StepTransaction { step: self, transaction };
+                open.transaction.open().await.map_err(|error| match error {
                     NoConnection::Store(error) => Unwritten::Store(error),
                     _ => Unwritten::Ended,
-                })
+                })?;
+                Ok(open)
+            };
+            open.await.inspect_err(|_| self.context.lease.ask(|hold, _| hold.fail_step()))
+        }
+    }
+
+    impl StepTransaction<'_> {
+        /// Commits the rows together with the step's value.
+        pub(crate) async fn commit(self, value: Vec<u8>) -> Result<(), TransactionError> {
+            let StepWriter { context, name } = self.step;
+            let write =
+                self.step.decide(|hold, terms| Ok(hold.transaction_step(terms, name, value)));
+            let Ok((write, is_kept)) = write else {
+                return Err(self.failed(TransactionError::refused("the step's run has ended")));
+            };
+            // The handler may have taken its steps before it took a lock.
+            let mut locks = context.locks.clone();
+            Context::current().iter().for_each(|current| add_locks(&mut locks, current));
+            let sent = Instant::now();
+            let committed = self.transaction.commit(write.clone(), locks).await;
+            committed.map_err(|error| self.failed(error))?;
+            context.lease.ask(|hold, _| hold.adopt(&write.value));
+            context.lease.renewed_at(sent);
+            context.lease.note_progress();
+            if !is_kept {
+                self.step.report_lost_value();
             }
+            Ok(())
+        }
+
+        /// Gives whether the step is known to have had no effect.
+        pub(crate) async fn roll_back(self) -> Result<bool, TransactionError> {
+            self.transaction.roll_back().await.map_err(|error| self.failed(error))?;
+            Ok(self.step.context.lease.ask(|hold, _| hold.undo_step()))
+        }
+
+        fn failed(&self, error: TransactionError) -> TransactionError {
+            self.step.context.lease.ask(|hold, _| match error {
+                TransactionError::Store(_) => hold.fail_step(),
+                TransactionError::Rejected(_) => hold.stop_steps(),
+                TransactionError::EndedEarly(_) => hold.escape_step(self.step.name),
+            });
+            error
         }
     }
 
-    /// Commits the rows together with the step's value.
-    pub(crate) async fn commit(self, value: Option<Vec<u8>>) -> Result<(), TransactionError> {
-        let lease = self.lease;
-        let refused = |message| StoreError::new(StoreErrorKind::Refused, message);
-        let Stage::Open(transaction, _turn) = Arc::clone(&self.transaction).end().await else {
-            return Err(self.failed(refused("the step still holds its connection").into()));
-        };
-        let Ok((write, is_kept)) =
-            lease.decide(|hold, terms| hold.transaction_step(terms, self.name, value))
-        else {
-            return Err(self.failed(refused("the step's run has ended").into()));
-        };
-        let sent = Instant::now();
-        lease.raise(Signal::CommitUnanswered);
-        let committed = lease.engine.call("commit", transaction.commit(write.clone())).await;
-        if !matches!(&committed, Err(TransactionError::Store(error)) if error.kind() == StoreErrorKind::Uncertain)
-        {
-            lease.lower(Signal::CommitUnanswered);
-        }
-        committed.map_err(|error| self.failed(error))?;
-        lease.hold.lock().after_transaction_step(&write);
-        lease.renewed_at(sent);
-        if !is_kept {
-            lease.report_lost_value(self.name);
-        }
-        Ok(())
-    }
-
-    /// Gives whether the step is known to have had no effect.
-    pub(crate) async fn roll_back(self, recovery: Recovery) -> Result<bool, TransactionError> {
-        let Stage::Open(transaction, _turn) = Arc::clone(&self.transaction).end().await else {
-            let message = "the step still holds its connection";
-            return Err(self.failed(StoreError::new(StoreErrorKind::Refused, message).into()));
-        };
-        let rolled_back = self.lease.engine.call("rollback", transaction.rollback()).await;
-        rolled_back.map_err(|error| self.failed(error))?;
-        Ok(self.lease.hold.lock().undo_step(recovery))
-    }
-
-    fn failed(&self, error: TransactionError) -> TransactionError {
-        let mut hold = self.lease.hold.lock();
-        match error {
-            TransactionError::Store(_) => hold.fail_step(),
-            TransactionError::Rejected(_) => hold.obstruct(Obstacle::Lasting),
-            TransactionError::EndedEarly(_) => hold.escape_step(self.name),
-        }
-        error
-    }
-}
-
-impl Drop for StepTransaction<'_> {
-    fn drop(&mut self) {
-        self.transaction.abandon();
-        self.lease.lower(Signal::InTransaction);
-        if self.lease.has(Signal::CommitUnanswered) {
-            self.lease.warn_outer_of_commit();
+    impl Drop for StepTransaction<'_> {
+        fn drop(&mut self) {
+            self.transaction.abandon();
+            self.step.context.lease.lower(Signal::InTransaction);
         }
     }
 }

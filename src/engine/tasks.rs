@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::runtime::Handle;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, oneshot};
 use tracing::Instrument;
 
 use crate::telemetry::{self, Trace};
@@ -19,16 +19,21 @@ pub(crate) struct Tasks {
     /// Runs and tasks. One count, so that work passing between them is never missed.
     unfinished: AtomicUsize,
     detached: AtomicUsize,
+    draining: AtomicUsize,
     idle: Notify,
 }
 
 impl Tasks {
-    pub(super) fn detached(&self) -> usize {
+    pub(crate) fn detached(&self) -> usize {
         self.detached.load(Relaxed)
     }
 
-    pub(super) fn is_idle(&self) -> bool {
+    pub(crate) fn is_idle(&self) -> bool {
         self.unfinished.load(Acquire) == 0
+    }
+
+    pub(crate) fn is_draining(&self) -> bool {
+        self.draining.load(Relaxed) > 0
     }
 
     pub(super) fn begin(&self) {
@@ -53,7 +58,19 @@ impl Tasks {
         runtime.spawn(work.map(|()| drop(task)).in_current_span());
     }
 
+    /// Starts `work` at once, and lets it end even if the caller does not wait for it.
+    pub(crate) fn shield<T: Send + 'static, F: Future<Output = T> + Send + 'static>(
+        self: &Arc<Self>,
+        work: F,
+    ) -> oneshot::Receiver<T> {
+        let (done, result) = oneshot::channel();
+        self.spawn(work.map(|output| drop(done.send(output))));
+        result
+    }
+
     pub(crate) async fn drain(&self) {
+        self.draining.fetch_add(1, Relaxed);
+        let _draining = Draining(self);
         loop {
             let idle = self.idle.notified();
             if self.is_idle() {
@@ -61,6 +78,14 @@ impl Tasks {
             }
             idle.await;
         }
+    }
+}
+
+struct Draining<'a>(&'a Tasks);
+
+impl Drop for Draining<'_> {
+    fn drop(&mut self) {
+        self.0.draining.fetch_sub(1, Relaxed);
     }
 }
 

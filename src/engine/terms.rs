@@ -8,14 +8,30 @@ const YEAR: Duration = Duration::from_hours(365 * 24);
 /// The longest that a record is kept. Stores need no notion of "never expires".
 pub(crate) const FOREVER: Duration = Duration::from_hours(1000 * 365 * 24);
 
-/// What a record stands for.
+/// How long a free value stays to block a late copy of the claim that it replaced.
+pub(crate) const FREE_LIFETIME: Duration = Duration::from_mins(5);
+
+/// What a record is identified by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     Key,
     Content,
     /// Can be claimed only if it was issued.
     Token,
-    /// Leaves nothing behind but its cooldown.
+    Job,
+    Lock,
+}
+
+/// What accounts for a run's effects, and so what follows if it fails or crashes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mode {
+    /// Nothing does, so the submit is in doubt.
+    Plain,
+    /// They are all in one transaction with the record, which is rolled back.
+    Transactional,
+    /// They are all in steps, so a retry resumes the submit.
+    Steps,
+    /// The record is a lock, which leaves nothing behind but its cooldown.
     Lock,
 }
 
@@ -23,7 +39,7 @@ impl Kind {
     /// Part of every record id, so never to be changed.
     pub(crate) fn label(self) -> &'static [u8] {
         match self {
-            Self::Key => b"key",
+            Self::Key | Self::Job => b"key",
             Self::Content => b"content",
             Self::Token => b"token",
             Self::Lock => b"lock",
@@ -47,19 +63,19 @@ pub enum OnDoubt {
 #[derive(Clone, Debug)]
 pub(crate) struct Terms {
     pub(crate) kind: Kind,
+    pub(crate) mode: Mode,
     /// How long a settled record is kept. For a lock, the cooldown.
     pub(crate) retention: Duration,
     pub(crate) wait: Duration,
     pub(crate) on_doubt: OnDoubt,
-    pub(crate) transactional: bool,
     pub(crate) limits: Limits,
     pub(crate) namespace: String,
     /// How long an unsettled record is kept.
     pub(crate) doubt_retention: Duration,
     pub(crate) grace: Duration,
-    /// Its name.
+    /// The reconciler's name.
     pub(crate) reconciler: Option<String>,
-    pub(crate) resumable: bool,
+    pub(crate) lookup_timeout: Duration,
     pub(crate) max_steps: usize,
     pub(crate) max_step_values: usize,
 }
@@ -69,24 +85,37 @@ impl Terms {
     pub(crate) fn new(kind: Kind, retention: Duration, wait: Duration, limits: Limits) -> Self {
         Self {
             kind,
+            mode: if kind == Kind::Lock { Mode::Lock } else { Mode::Plain },
             retention,
             wait,
             on_doubt: OnDoubt::Refuse,
-            transactional: false,
             limits,
-            namespace: String::new(),
+            namespace: "once".to_owned(),
             doubt_retention: retention,
             grace: Duration::ZERO,
             reconciler: None,
-            resumable: false,
-            max_steps: 0,
-            max_step_values: 0,
+            lookup_timeout: limits.max_run,
+            max_steps: 64,
+            max_step_values: 64 << 10,
         }
+    }
+
+    /// Checks the settings that every kind of record has.
+    pub(crate) fn check(&self) -> Result<(), ConfigError> {
+        let (Limits { lease, max_run, store_timeout, max_detached, .. }, millisecond) =
+            (self.limits, Duration::from_millis(1));
+        check("namespace", !self.namespace.is_empty(), "must not be empty")?;
+        check("lease", (10 * millisecond..=YEAR).contains(&lease), "must be 10 ms to a year")?;
+        for (setting, value) in [("max_run", max_run), ("store_timeout", store_timeout)] {
+            check(setting, (millisecond..=YEAR).contains(&value), "must be 1 ms to a year")?;
+        }
+        check("max_detached", max_detached > 0, "must not be zero")?;
+        check("wait", self.wait <= YEAR, "must be a year at most")
     }
 
     /// Whether a doubt can be run again with no operator, once its grace has passed.
     pub(crate) fn recovers(&self) -> bool {
-        self.resumable || self.reconciler.is_some()
+        self.mode == Mode::Steps || self.reconciler.is_some()
     }
 }
 
@@ -111,28 +140,17 @@ impl Default for Limits {
     }
 }
 
-impl Limits {
-    pub(crate) fn check(&self) -> Result<(), ConfigError> {
-        let millisecond = Duration::from_millis(1);
-        check("lease", (10 * millisecond..=YEAR).contains(&self.lease), "must be 10 ms to a year")?;
-        for (setting, value) in [("max_run", self.max_run), ("store_timeout", self.store_timeout)] {
-            check(setting, (millisecond..=YEAR).contains(&value), "must be 1 ms to a year")?;
-        }
-        check("max_detached", self.max_detached > 0, "must not be zero")
-    }
-}
-
 /// Checks a setting that says how long a record lives.
 pub(crate) fn check_lifetime(setting: &'static str, value: Duration) -> Result<(), ConfigError> {
     let valid = (Duration::from_millis(1)..=FOREVER).contains(&value);
     check(setting, valid, "must be 1 ms to 1,000 years")
 }
 
-pub(crate) fn check_wait(value: Duration) -> Result<(), ConfigError> {
-    check("wait", value <= YEAR, "must be a year at most")
-}
-
-fn check(setting: &'static str, valid: bool, problem: &'static str) -> Result<(), ConfigError> {
+pub(crate) fn check(
+    setting: &'static str,
+    valid: bool,
+    problem: &'static str,
+) -> Result<(), ConfigError> {
     if valid { Ok(()) } else { Err(ConfigError::new(setting, problem)) }
 }
 
@@ -159,3 +177,52 @@ impl ConfigError {
         self.setting
     }
 }
+
+/// The builder methods for the engine's limits, for a builder that has `namespace` and `limits` at
+/// this path.
+macro_rules! limit_settings {
+    ($($settings:ident).+) => {
+        /// Separates applications that share a store. The default is `"once"`.
+        pub fn namespace(mut self, namespace: &str) -> Self {
+            self.$($settings).+.namespace = namespace.to_owned();
+            self
+        }
+
+        /// How long a claim stands without a sign of life. It is renewed every third of this while
+        /// the handler runs. The default is 30 seconds.
+        pub fn lease(mut self, lease: std::time::Duration) -> Self {
+            self.$($settings).+.limits.lease = lease;
+            self
+        }
+
+        /// How long a run may take, its response's body included. Then it is dropped, and the
+        /// answer is `in-doubt`. The default is 10 minutes.
+        pub fn max_run(mut self, max_run: std::time::Duration) -> Self {
+            self.$($settings).+.limits.max_run = max_run;
+            self
+        }
+
+        /// The deadline on each call to the store, reconnecting included. The default is 1 second.
+        pub fn store_timeout(mut self, timeout: std::time::Duration) -> Self {
+            self.$($settings).+.limits.store_timeout = timeout;
+            self
+        }
+
+        /// How many duplicates may wait at a time. Others are refused as if they had
+        /// waited. The default is 16,384.
+        pub fn max_waiters(mut self, max_waiters: usize) -> Self {
+            self.$($settings).+.limits.max_waiters = max_waiters;
+            self
+        }
+
+        /// How many background tasks there may be before new work is refused as
+        /// `store-unavailable`: runs whose caller has left, streamed responses, and writes that
+        /// are being retried. The default is 16,384.
+        pub fn max_detached(mut self, max_detached: usize) -> Self {
+            self.$($settings).+.limits.max_detached = max_detached;
+            self
+        }
+    };
+}
+
+pub(crate) use limit_settings;

@@ -3,18 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use tokio::time::{Instant, sleep};
 
 use super::attempt::Attempt;
-use super::claim::{Recoverable, Subject};
+use super::calls::{Engine, Shared};
+use super::claim::{Claimant, Subject};
+use super::context::{Context, Outer};
+use super::downstream::Downstream;
 use super::lease::Lease;
-use super::machine::{Ending, Hold, Swap, Verdict, Wish};
-use super::notes::Description;
+use super::machine::{Ending, Found, Hold, Swap, Verdict, Wish};
 use super::run::Run;
-use super::shared::{Engine, Shared};
 use super::tasks::Detachable;
-use super::terms::{Kind, Limits, Terms};
-use crate::store::{Store, StoreError, StoreErrorKind, Write, Written};
+use super::terms::{Kind, Limits, Mode, Terms};
+use crate::format::Description;
+use crate::store::{Store, StoreError, StoreErrorKind, Write};
 use crate::{RecordId, digest};
 
 /// No test lasts this long, so no lease needs renewing and no record is left for good.
@@ -32,7 +35,7 @@ pub(crate) struct Past {
     pub(crate) open: Option<String>,
 }
 
-/// One submit of a test, under a resumable layer with no grace.
+/// One submit of a test, under a layer with no grace.
 pub(crate) struct TestSubmit {
     engine: Arc<Engine>,
     id: RecordId,
@@ -40,14 +43,12 @@ pub(crate) struct TestSubmit {
 }
 
 impl TestSubmit {
-    pub(crate) fn new(store: Arc<dyn Store>, key: Option<String>) -> Self {
+    pub(crate) fn new(store: Arc<dyn Store>, key: Option<String>, mode: Mode) -> Self {
         let store_timeout = Duration::from_mins(1);
         let limits = Limits { lease: DAY, max_run: DAY, store_timeout, ..Limits::default() };
         let terms = Terms {
             namespace: "testing".to_owned(),
-            resumable: true,
-            max_steps: 64,
-            max_step_values: 64 << 10,
+            mode,
             ..Terms::new(Kind::Key, DAY, Duration::ZERO, limits)
         };
         let id = match &key {
@@ -61,48 +62,47 @@ impl TestSubmit {
         self.id
     }
 
-    fn hold(&self) -> Hold {
-        let wish = Wish { payload: None, is_sweep: false, covers_other_routes: false };
-        Hold::claim(&self.engine.terms, self.id, wish, Description::default(), rand::random(), None)
+    fn hold(&self, description: &Description<'_>) -> Hold {
+        Hold::claim(&self.engine.terms, self.id, Wish::default(), description, rand::random(), None)
             .0
     }
 
-    /// A run that comes after `past`, in place of whatever the record holds. Nothing settles it.
-    pub(crate) async fn attempt(&self, past: Past, is_lost: bool) -> Result<Attempt, StoreError> {
-        let (terms, mut hold) = (&self.engine.terms, self.hold());
-        hold.submit.doubtful = past.is_in_doubt;
-        for (name, value) in past.finished {
-            hold.open_step(terms, &name);
-            hold.finish_step(terms, &name, Some(value));
-        }
-        if let Some(name) = past.open {
-            hold.open_step(terms, &name);
-        }
-        let write = hold.renew(terms).write;
-        hold.value = write.value.clone();
-        self.overwrite(|_| write.clone()).await?;
+    fn lease(&self, hold: Hold) -> Arc<Lease> {
+        let downstream = Downstream::new(self.id, Kind::Key, hold.submit());
+        Lease::new(&self.engine, hold, Instant::now(), downstream, self.key.as_deref())
+    }
 
-        // An attempt is made from a run, and a run would settle its record when it is dropped.
-        let lease = || Lease::new(&self.engine, hold.clone(), Instant::now(), None);
-        let mut run = Run::new(lease());
-        let mut attempt = self.attempt_of(&run);
-        run.end(&Ending::Failed);
-        let lease = attempt.lease.insert(lease());
+    /// A run that comes after `past`, in place of whatever the record holds. Nothing settles it.
+    /// Also gives the record.
+    pub(crate) async fn run_after(
+        &self,
+        past: Past,
+        description: &Description<'_>,
+        is_lost: bool,
+    ) -> Result<(Context, Found), StoreError> {
+        let mut hold = self.hold(description);
+        let write = hold.pretend(&self.engine.terms, past.is_in_doubt, past.finished, past.open);
+        self.overwrite(|_| write.clone()).await?;
+        let lease = self.lease(hold);
         if is_lost {
             lease.lose();
         }
-        Ok(attempt)
+        let found = Found { time_left: Some(DAY), ..Found::by_write(write.value) };
+        Ok((Context::new(lease, Vec::new()), found))
     }
 
     /// Claims the record as a request does.
     pub(crate) async fn claim(&self) -> Result<TestRun, StoreError> {
-        let (engine, subject) =
-            (Arc::clone(&self.engine), Subject { id: self.id, payload: None, outer: None });
+        let (engine, id, key) = (Arc::clone(&self.engine), self.id, self.key.clone());
         let claim = Detachable::new("testing", &self.engine.shared.tasks, |caller| async move {
-            engine.claim(&subject, &Recoverable::default(), &caller, &mut || {}).await
+            let (subject, outer) =
+                (Subject { key: key.as_deref(), ..Subject::new(id) }, Outer::default());
+            let mut claimant =
+                Claimant { engine: &engine, subject, reconciler: None, caller: &caller, outer };
+            claimant.claim(&mut || {}).await
         });
         match claim.await {
-            Ok(run) => Ok(TestRun { attempt: self.attempt_of(&run), run }),
+            Ok(run) => Ok(TestRun(run)),
             Err(Verdict::Unavailable(error) | Verdict::Withheld(error)) => Err(error),
             Err(_) => Err(refused("the crashed run still holds its record: await every step")),
         }
@@ -114,13 +114,13 @@ impl TestSubmit {
     }
 
     /// Writes what `next` makes of the record's value, which is empty if there is none.
-    async fn overwrite(&self, next: impl Fn(bytes::Bytes) -> Write) -> Result<(), StoreError> {
+    async fn overwrite(&self, next: impl Fn(Bytes) -> Write) -> Result<(), StoreError> {
         for _ in 0..MAX_TRIES {
             // A database may still be rolling back the crashed run's transaction.
             if !self.engine.probe(self.id).await? {
                 let expected = self.engine.read(self.id).await?.map(|found| found.value);
                 let write = next(expected.clone().unwrap_or_default());
-                if self.engine.write(Swap { expected, write }).await? == Written::Applied {
+                if self.engine.try_write(Swap { expected, write }).await? {
                     return Ok(());
                 }
             }
@@ -129,33 +129,36 @@ impl TestSubmit {
         Err(refused("a transaction still holds the record"))
     }
 
-    fn attempt_of(&self, run: &Run) -> Attempt {
-        Attempt::new(Kind::Key, self.id, None, self.key.as_deref(), Some(run))
-    }
-
     /// A transaction that begins by asking the store, and that nothing commits.
     #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-    pub(crate) fn transaction(&self) -> Arc<super::RunTransaction> {
-        super::RunTransaction::new(&Lease::new(&self.engine, self.hold(), Instant::now(), None))
+    pub(crate) fn transaction(&self) -> Arc<super::transaction::RunTransaction> {
+        super::transaction::RunTransaction::new(&self.lease(self.hold(&Description::default())))
     }
 }
 
 /// A run that ends as in a crash when it is dropped: with no further write.
-pub(crate) struct TestRun {
-    run: Run,
-    pub(crate) attempt: Attempt,
-}
+pub(crate) struct TestRun(Run);
 
 impl TestRun {
+    /// Calls the handler in the run's context. A panic is the test's own.
+    pub(crate) async fn call<F: Future>(&self, handler: impl FnOnce(Attempt) -> F) -> F::Output {
+        let context = self.0.context();
+        context.clone().around(handler(Attempt(context.clone()))).await
+    }
+
     /// Whether the handler's answer would end the submit.
     pub(crate) fn may_finish(&self) -> bool {
-        self.run.lease.hold.lock().may_finish()
+        self.0.lease().ask(|hold, _| hold.may_finish())
+    }
+
+    pub(crate) fn unmet_step(&self) -> Option<String> {
+        self.0.lease().ask(|hold, _| hold.unmet_step().map(str::to_owned))
     }
 }
 
 impl Drop for TestRun {
     fn drop(&mut self) {
-        self.run.end(&Ending::Failed);
+        self.0.lease().end(&Ending::Failed);
     }
 }
 

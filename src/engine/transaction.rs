@@ -1,4 +1,4 @@
-//! The transaction that a handler writes through.
+//! The transaction that a run or a step writes through, and the one way to end it.
 //!
 //! It begins when the handler first asks for it. So a lock inside is taken before a connection is
 //! held, and a handler that calls other services first holds none meanwhile.
@@ -7,6 +7,7 @@
     expect(dead_code)
 )]
 
+use std::error::Error;
 use std::mem;
 use std::pin::pin;
 use std::sync::Arc;
@@ -17,9 +18,10 @@ use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::time::timeout;
 
 use super::admission::Turn;
-use super::lease::{Lease, Signal};
-use crate::store::transaction::{Begun, Transaction};
-use crate::store::{StoreError, Written};
+use super::lease::{Lease, LockShare, Sharer, Signal};
+use super::machine::Event;
+use crate::store::transaction::{Begun, Transaction, TransactionError};
+use crate::store::{StoreError, StoreErrorKind, Write, Written};
 
 /// Each try after the first follows a renewal that was already on its way.
 const MAX_TRIES: usize = 3;
@@ -31,12 +33,18 @@ pub(crate) struct RunTransaction {
     stage: Mutex<Stage>,
 }
 
-pub(super) enum Stage {
+enum Stage {
     NotBegun,
     /// The handler asked for the transaction and did not get it.
     Denied,
     Open(Box<dyn Transaction>, Turn),
     Ended,
+}
+
+pub(super) enum Commit {
+    Made,
+    /// The work never used the transaction, so the record has not been written.
+    NothingBegun,
 }
 
 /// Why the handler cannot have the connection.
@@ -56,7 +64,9 @@ impl RunTransaction {
     #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
     pub(crate) fn take_as<C: 'static>(&self) -> bool {
         let fits = self.lease.engine.shared.is_on::<C>();
-        self.lease.hold.lock().is_covered |= fits;
+        if fits {
+            self.lease.ask(|hold, _| hold.note(Event::TookCover));
+        }
         fits
     }
 
@@ -110,18 +120,75 @@ impl RunTransaction {
         let turn = admission.turn().await.map_err(NoConnection::Store)?;
         lease.raise(Signal::InTransaction);
         for _ in 0..MAX_TRIES {
-            let (claimed, marker) = {
-                let hold = lease.hold.lock();
-                (hold.value.clone(), hold.marker(&lease.engine.terms))
-            };
+            let (claimed, marker) =
+                lease.ask(|hold, terms| (hold.value().clone(), hold.marker(terms)));
             match transactor.begin(claimed, marker).await.map_err(NoConnection::Store)? {
                 Begun::Open(transaction) => return Ok(Stage::Open(transaction, turn)),
-                Begun::Displaced(Written::Found(found)) if lease.hold.lock().adopt(&found) => {}
+                Begun::Displaced(Written::Found(found))
+                    if lease.ask(|hold, _| hold.adopt(&found)) => {}
                 Begun::Displaced(_) => break,
             }
         }
         lease.lose();
         Err(NoConnection::Displaced)
+    }
+
+    /// Commits the rows together with `record`, unless a lock that guards them is known to be lost.
+    /// `locks` are in force beside those that the run keeps.
+    pub(super) async fn commit(
+        self: &Arc<Self>,
+        record: Write,
+        locks: Vec<Arc<Lease>>,
+    ) -> Result<Commit, TransactionError> {
+        let lease = &self.lease;
+        let Some((transaction, _turn)) = self.take().await? else {
+            return Ok(Commit::NothingBegun);
+        };
+        if locks.iter().chain(&lease.kept_locks()).any(|lock| lock.is_lost()) {
+            self.undo(transaction).await?;
+            return Err(TransactionError::refused("a lock's lease was lost before the commit"));
+        }
+        let shares = locks.iter().filter_map(|lock| LockShare::new(lock, Sharer::Work)).collect();
+        let mut unanswered = Unanswered { lease, shares: Some(shares) };
+        let committed = lease.engine.call("commit", transaction.commit(record)).await;
+        match &committed {
+            Err(TransactionError::Store(error)) if error.kind() == StoreErrorKind::Uncertain => {}
+            _ => unanswered.shares = None,
+        }
+        committed.map(|()| Commit::Made).inspect_err(|error| self.note_early_end(error))
+    }
+
+    pub(super) async fn roll_back(self: &Arc<Self>) -> Result<(), TransactionError> {
+        let Some((transaction, _turn)) = self.take().await? else { return Ok(()) };
+        self.undo(transaction).await
+    }
+
+    async fn undo(&self, transaction: Box<dyn Transaction>) -> Result<(), TransactionError> {
+        let rolled_back = self.lease.engine.call("rollback", transaction.rollback()).await;
+        rolled_back.inspect_err(|error| self.note_early_end(error))
+    }
+
+    fn note_early_end(&self, error: &TransactionError) {
+        if let TransactionError::EndedEarly(cause) = error {
+            tracing::error!(
+                record_id = %self.lease.id,
+                error = cause as &dyn Error,
+                "the transaction ended behind the layer's back, so its writes may have been committed"
+            );
+            self.lease.ask(|hold, _| hold.note(Event::EffectBegins));
+        }
+    }
+
+    /// `None` if it has not begun.
+    async fn take(
+        self: &Arc<Self>,
+    ) -> Result<Option<(Box<dyn Transaction>, Turn)>, TransactionError> {
+        Err(TransactionError::refused(match Arc::clone(self).end().await {
+            Stage::Open(transaction, turn) => return Ok(Some((transaction, turn))),
+            Stage::NotBegun => return Ok(None),
+            Stage::Denied => "the handler went on without its transaction",
+            Stage::Ended => "the handler still holds the transaction's connection",
+        }))
     }
 
     /// Rolls back, if it is still open, without waiting.
@@ -134,7 +201,7 @@ impl RunTransaction {
 
     /// Takes the transaction from the handler. If a task of the handler's still holds the
     /// connection, the transaction is dropped as soon as that lets go.
-    pub(super) async fn end(self: Arc<Self>) -> Stage {
+    async fn end(self: Arc<Self>) -> Stage {
         let engine = Arc::clone(&self.lease.engine);
         let limits = engine.terms.limits;
         let mut take =
@@ -144,5 +211,20 @@ impl RunTransaction {
             engine.shared.tasks.spawn(async move { drop(take.await) });
             Stage::Ended
         })
+    }
+}
+
+/// A commit on its way. If it is given up, its locks are kept until its result is known.
+struct Unanswered<'a> {
+    lease: &'a Lease,
+    shares: Option<Vec<LockShare>>,
+}
+
+impl Drop for Unanswered<'_> {
+    fn drop(&mut self) {
+        if let Some(shares) = self.shares.take() {
+            self.lease.raise(Signal::CommitUnanswered);
+            self.lease.keep_locks(shares);
+        }
     }
 }

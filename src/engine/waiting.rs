@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use tokio::sync::{Mutex, Notify, OwnedMutexGuard};
@@ -11,14 +11,17 @@ use tokio::time::{Instant, timeout_at};
 use super::machine::Verdict;
 use super::terms::Terms;
 use crate::digest::Digest;
+use crate::format::Origin;
 use crate::{RecordId, telemetry};
 
 const SHARDS: usize = 32;
 const FIRST_POLL: Duration = Duration::from_millis(10);
 const SLOWEST_POLL: Duration = Duration::from_millis(100);
+/// A store counts whole milliseconds, so an age that it gives can be this much too low.
+const AGE_ROUNDING: Duration = Duration::from_millis(2);
 
-/// With the payload, so that what is true for one in a queue is true for all.
-type QueueKey = (RecordId, Option<Digest>);
+/// With all that is compared, so that what is true for one in a queue is true for all.
+type QueueKey = (RecordId, Option<Digest>, Origin);
 
 /// Lets a caller give back what it should not hold while it waits.
 pub(crate) type BeforeWaiting<'a> = &'a mut (dyn FnMut() + Send);
@@ -35,11 +38,21 @@ struct Queue {
     /// Held by the one who asks the store.
     turn: Arc<Mutex<()>>,
     /// The last verdict, which is also that of everybody who was here when it came.
-    verdict: crate::sync::Mutex<Option<Verdict>>,
+    verdict: crate::sync::Mutex<Option<(Question, Verdict)>>,
     judged: Notify,
     /// Changed only under its shard's lock.
     places: AtomicUsize,
+    /// How many have ever joined, and how many of the first of them came before a run had ended.
+    arrivals: AtomicU64,
+    overlapping: AtomicU64,
     settled: Notify,
+}
+
+/// One time that the store is asked.
+#[derive(Clone, Copy)]
+pub(super) struct Question {
+    sent: Instant,
+    arrivals: u64,
 }
 
 /// One submit's place in a queue.
@@ -47,6 +60,8 @@ pub(super) struct Place<'a> {
     queues: &'a Queues,
     key: QueueKey,
     queue: Arc<Queue>,
+    arrival: u64,
+    arrived: Instant,
     pub(super) deadline: Instant,
     max_waiters: usize,
     pause: Duration,
@@ -54,7 +69,7 @@ pub(super) struct Place<'a> {
 }
 
 impl Queues {
-    fn shard(&self, (id, _): &QueueKey) -> &crate::sync::Mutex<HashMap<QueueKey, Arc<Queue>>> {
+    fn shard(&self, (id, ..): &QueueKey) -> &crate::sync::Mutex<HashMap<QueueKey, Arc<Queue>>> {
         &self.shards[usize::from(id.as_bytes()[31]) % SHARDS]
     }
 
@@ -63,21 +78,24 @@ impl Queues {
         let mut shard = self.shard(&key).lock();
         let queue = shard.entry(key).or_default();
         queue.places.fetch_add(1, Ordering::Relaxed);
+        let arrived = Instant::now();
         Place {
             queues: self,
             key,
             queue: Arc::clone(queue),
-            deadline: Instant::now() + terms.wait,
+            arrival: queue.arrivals.fetch_add(1, Ordering::SeqCst) + 1,
+            arrived,
+            deadline: arrived + terms.wait,
             max_waiters: terms.limits.max_waiters,
             pause: FIRST_POLL,
             has_waited: false,
         }
     }
 
-    pub(super) fn wake(&self, key: QueueKey) {
-        if self.places.load(Ordering::SeqCst) > 0
-            && let Some(queue) = self.shard(&key).lock().get(&key)
-        {
+    pub(super) fn wake(&self, key: impl FnOnce() -> QueueKey) {
+        let Some(key) = (self.places.load(Ordering::SeqCst) > 0).then(key) else { return };
+        if let Some(queue) = self.shard(&key).lock().get(&key) {
+            queue.overlapping.fetch_max(queue.arrivals.load(Ordering::SeqCst), Ordering::SeqCst);
             queue.settled.notify_one();
         }
     }
@@ -99,8 +117,9 @@ impl Place<'_> {
             biased;
             () = judged => Err(match queue.verdict.lock().clone() {
                 // The one who asked has the same record, and may be running without it.
-                Some(Verdict::Unavailable(error)) => Verdict::Withheld(error),
-                verdict => verdict.unwrap_or(Verdict::Running),
+                Some((_, Verdict::Unavailable(error))) => Verdict::Withheld(error),
+                Some((question, verdict)) => self.own(question, verdict),
+                None => Verdict::Running,
             }),
             turn = timeout_at(self.deadline, Arc::clone(&queue.turn).lock_owned()) => {
                 turn.map_err(|_| Verdict::Running)
@@ -108,8 +127,18 @@ impl Place<'_> {
         }
     }
 
-    /// Ends at a settle in this process, or by the timer for one elsewhere.
-    pub(super) async fn pause(&mut self, before_waiting: BeforeWaiting<'_>) -> Result<(), Verdict> {
+    pub(super) fn ask(&self) -> Question {
+        Question { sent: Instant::now(), arrivals: self.queue.arrivals.load(Ordering::SeqCst) }
+    }
+
+    /// Follows a question that found the run under way. It ends at a settle in this process, or by
+    /// the timer for one elsewhere.
+    pub(super) async fn pause(
+        &mut self,
+        question: Question,
+        before_waiting: BeforeWaiting<'_>,
+    ) -> Result<(), Verdict> {
+        self.queue.overlapping.fetch_max(question.arrivals, Ordering::SeqCst);
         self.start_waiting(before_waiting)?;
         let until = self.deadline.min(Instant::now() + self.pause);
         let _ = timeout_at(until, self.queue.settled.notified()).await;
@@ -117,9 +146,20 @@ impl Place<'_> {
         Ok(())
     }
 
-    pub(super) fn share(&self, verdict: Verdict) -> Verdict {
-        *self.queue.verdict.lock() = Some(verdict.clone());
+    pub(super) fn share(&self, question: Question, verdict: Verdict) -> Verdict {
+        *self.queue.verdict.lock() = Some((question, verdict.clone()));
         self.queue.judged.notify_waiters();
+        self.own(question, verdict)
+    }
+
+    /// Adds whether this submit came before the run ended. The run was seen under way after that,
+    /// or it is younger than this submit's wait.
+    fn own(&self, question: Question, mut verdict: Verdict) -> Verdict {
+        if let Verdict::Done(replay) = &mut verdict {
+            let waited = question.sent.saturating_duration_since(self.arrived);
+            replay.overlapped = self.arrival <= self.queue.overlapping.load(Ordering::SeqCst)
+                || replay.age.is_some_and(|age| age + AGE_ROUNDING < waited);
+        }
         verdict
     }
 

@@ -9,6 +9,7 @@ use http::request::Parts;
 use tower::util::{MapRequest, MapResponse};
 use tower_layer::Layer;
 
+use crate::request::key::{self, Keyless};
 use crate::{Attempt, Body, Outcome, Rejection};
 
 /// A layer with axum's own `Body` on both sides, from [`OnceLayer::axum`](crate::OnceLayer::axum)
@@ -34,6 +35,9 @@ impl<S: Sync> FromRequestParts<S> for Attempt {
 
     async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, Rejection> {
         head.extensions.get().cloned().ok_or_else(|| {
+            if head.extensions.get::<Keyless>().is_some() {
+                return key::missing();
+            }
             Rejection::misconfigured(
                 "the handler takes an `Attempt`, but no layer guards this request: \
                  add the layer, or take `Option<Attempt>`",

@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use http::Response;
 use pin_project_lite::pin_project;
 
-use super::Refuser;
+use super::refusal::Refuser;
 use crate::Body;
 use crate::engine::{Caller, Detachable, Shared};
 
@@ -19,13 +19,13 @@ pin_project! {
     /// If it is dropped once its claim is sent, the run goes on in a task of its own.
     pub struct ResponseFuture<F, B, E> where B: 'static, E: 'static {
         #[pin]
-        kind: Kind<F, B, E>,
+        kind: FutureKind<F, B, E>,
     }
 }
 
 pin_project! {
-    #[project = KindProjection]
-    enum Kind<F, B, E> where B: 'static, E: 'static {
+    #[project = FutureKindProjection]
+    enum FutureKind<F, B, E> where B: 'static, E: 'static {
         Untouched { #[pin] future: F, refuser: Refuser },
         Guarded { work: Detachable<Result<Response<Body<B>>, E>> },
     }
@@ -33,7 +33,7 @@ pin_project! {
 
 impl<F, B, E> ResponseFuture<F, B, E> {
     pub(crate) fn untouched(future: F, refuser: Refuser) -> Self {
-        Self { kind: Kind::Untouched { future, refuser } }
+        Self { kind: FutureKind::Untouched { future, refuser } }
     }
 
     pub(crate) fn guarded<W>(
@@ -44,7 +44,7 @@ impl<F, B, E> ResponseFuture<F, B, E> {
     where
         W: Future<Output = Result<Response<Body<B>>, E>> + Send + 'static,
     {
-        Self { kind: Kind::Guarded { work: Detachable::new(layer, &shared.tasks, work) } }
+        Self { kind: FutureKind::Guarded { work: Detachable::new(layer, &shared.tasks, work) } }
     }
 }
 
@@ -56,10 +56,10 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         match self.project().kind.project() {
-            KindProjection::Untouched { future, refuser } => {
+            FutureKindProjection::Untouched { future, refuser } => {
                 future.poll(cx).map_ok(|response| refuser.review(response.map(Body::untouched)))
             }
-            KindProjection::Guarded { work } => Pin::new(work).poll(cx),
+            FutureKindProjection::Guarded { work } => Pin::new(work).poll(cx),
         }
     }
 }

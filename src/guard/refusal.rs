@@ -1,4 +1,4 @@
-//! Turning refusals into responses, through `on_reject`.
+//! Turning the engine's verdicts into refusals, and refusals into responses through `on_reject`.
 
 use std::sync::Arc;
 
@@ -6,11 +6,11 @@ use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Response, request};
 
-use super::Settings;
-use super::settings::OnReject;
+use super::settings::{HttpSettings, OnReject};
+use crate::engine::Verdict;
 use crate::response::grpc;
 use crate::telemetry::Trace;
-use crate::{Body, Rejection};
+use crate::{Body, RecordId, Rejection, RejectionKind};
 
 /// Marks a refusal that has its final form, so that the layers around leave it alone.
 #[derive(Clone)]
@@ -23,30 +23,29 @@ pub(crate) struct Refuser {
     on_reject: Option<Box<(Arc<OnReject>, request::Parts)>>,
 }
 
-impl Settings {
-    pub(crate) fn refuse<B>(
-        &self,
+impl Refuser {
+    pub(super) fn new(settings: &HttpSettings, head: &request::Parts) -> Self {
+        Self { grpc_type: grpc::content_type(&head.headers), ..Self::for_unguarded(settings, head) }
+    }
+
+    /// For a request that is not guarded, where only its handler can refuse.
+    pub(crate) fn for_unguarded(settings: &HttpSettings, head: &request::Parts) -> Self {
+        let on_reject = settings.on_reject.clone().map(|make| Box::new((make, head.clone())));
+        Self { grpc_type: None, on_reject }
+    }
+
+    /// Refuses a request that has not reached its handler.
+    pub(crate) fn refuse_now<B>(
+        settings: &HttpSettings,
         trace: &Trace,
         rejection: Rejection,
         head: &request::Parts,
     ) -> Response<Body<B>> {
         trace.decided(rejection.code());
-        let custom = self.on_reject.as_ref().and_then(|make| make(&rejection, head));
+        let custom = settings.on_reject.as_ref().and_then(|make| make(&rejection, head));
         present(rejection, custom, grpc::content_type(&head.headers))
     }
 
-    pub(crate) fn refuser(&self, head: &request::Parts) -> Refuser {
-        Refuser { grpc_type: grpc::content_type(&head.headers), ..self.reviewer(head) }
-    }
-
-    /// For a request that is not guarded, where only its handler can refuse.
-    pub(crate) fn reviewer(&self, head: &request::Parts) -> Refuser {
-        let on_reject = self.on_reject.clone().map(|make| Box::new((make, head.clone())));
-        Refuser { grpc_type: None, on_reject }
-    }
-}
-
-impl Refuser {
     pub(super) fn refuse<B>(&self, rejection: Rejection) -> Response<Body<B>> {
         let custom = self.on_reject.as_deref().and_then(|(make, head)| make(&rejection, head));
         present(rejection, custom, self.grpc_type.clone())
@@ -84,4 +83,28 @@ fn present<B>(
     }
     response.extensions_mut().insert(Presented);
     response.map(|data| Body::buffered(data, None))
+}
+
+pub(crate) fn rejection_for(id: RecordId, verdict: Verdict) -> Rejection {
+    let in_flight =
+        || Rejection::new(RejectionKind::InFlight, "This request is still being processed.");
+    match verdict {
+        Verdict::Running => in_flight(),
+        Verdict::InGrace(left) => in_flight().retry_in(left),
+        Verdict::InDoubt(Some(pause)) => Rejection::unfinished(id).retry_in(pause),
+        Verdict::Reused => {
+            let detail = "This key or form was already used for a different request.";
+            Rejection::new(RejectionKind::KeyReused, detail)
+        }
+        Verdict::CoolingDown(time_left) => Rejection::cooling_down(time_left),
+        Verdict::Unavailable(error) | Verdict::Withheld(error) => Rejection::unavailable(error),
+        Verdict::CommitRefused(error) => {
+            let detail = "The database did not accept this request, and nothing was changed.";
+            Rejection::new(RejectionKind::CommitRefused, detail).caused_by(error)
+        }
+        Verdict::Misconfigured => Rejection::misconfigured("the handler ignored a step's error"),
+        Verdict::InDoubt(None) | Verdict::Done(_) | Verdict::OtherHost(_) | Verdict::NotIssued => {
+            Rejection::in_doubt(id)
+        }
+    }
 }

@@ -1,71 +1,69 @@
-//! Running a handler under a claim, to each of its possible ends.
+//! Translating between a handler and the engine. The client never has the whole response before the
+//! record is written.
 
+use std::future::poll_fn;
 use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::panic::resume_unwind;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use http::{Request, Response, request, response};
+use futures_util::FutureExt;
+use futures_util::future::lazy;
+use http::response::Parts;
+use http::{Request, Response, request};
+use tokio::time::timeout;
 use tower_service::Service;
 
-use super::delivery::{abandon, commit, end_without_success, stream};
-use super::{Handler, Refuser, SendBody, Settings};
-use crate::engine::{Ending, Interrupted, Kind, Run};
+use super::handler::Handler;
+use super::refusal::{Refuser, rejection_for};
+use super::settings::HttpSettings;
+use crate::body::SendBody;
+use crate::engine::{Event, Finish, Interrupted, Kind, Mode, Report, Ruling, Run, Verdict};
 use crate::response::Judge;
 use crate::response::capture::Capture;
 use crate::response::pipe::End;
 use crate::response::stored::Keep;
-use crate::{Attempt, Body, Outcome, Rejection, RejectionKind};
-
-/// How a run ends without a response.
-enum Failure<E> {
-    Error(E),
-    Interrupted(Interrupted),
-}
+use crate::{Attempt, Body, Outcome, RecordId, Rejection, RejectionKind};
 
 /// Rare paths are boxed throughout, to keep the future small for the usual one.
 pub(crate) fn run_handler<S, In, Out>(
-    settings: &Settings,
+    settings: &HttpSettings,
     keep: Keep,
     run: Run,
     mut handler: Handler<S>,
-    head: request::Parts,
+    mut head: request::Parts,
     body: Body<In>,
 ) -> impl Future<Output = Result<Response<Body<Out>>, S::Error>>
 where
     S: Service<Request<Body<In>>, Response = Response<Out>>,
     Out: SendBody,
 {
-    let refuser = settings.refuser(&head);
-    // A lock that the handler takes shares its ids and effects, and outlasts its transaction.
-    let attempt = head.extensions.get::<Attempt>().cloned();
+    head.extensions.insert(Attempt(run.context().clone()));
+    let refuser = Refuser::new(settings, &head);
     let request = Request::from_parts(head, body);
     async move {
-        if (handler.has_waited() || run.must_stop())
-            && let Err(failure) = flatten(run.supervise(handler.ready()).await)
+        if (handler.has_waited() || run.context().must_stop())
+            && let Err(failure) = flatten(run.drive(handler.ready()).await)
         {
-            return Box::pin(fail(run, refuser, failure, Ending::Failed)).await;
+            return Box::pin(fail(run, refuser, failure, Report::stated(Ruling::NoEffect))).await;
         }
-        let answered = match catch_unwind(AssertUnwindSafe(|| handler.call(request))) {
-            Ok(future) => flatten(run.supervise(Attempt::around(attempt, future)).await),
-            Err(panic) => Err(Failure::Interrupted(Interrupted::Panic(panic))),
-        };
-        let (head, body) = match answered {
+        let (head, body) = match flatten(run.drive(lazy(|_| handler.call(request)).flatten()).await)
+        {
             Ok(response) => response.into_parts(),
-            Err(failure) => return Box::pin(fail(run, refuser, failure, Ending::Unknown)).await,
+            Err(failure) => return Box::pin(fail(run, refuser, failure, Report::unknown())).await,
         };
 
         let judge = judge(settings, &run, &head);
-        judge.tell(&run);
-        if is_wrongly_safe(&run, &head) {
-            drop(body);
-            return Ok(refuser.refuse(Box::pin(abandon(run, no_effect)).await));
+        if judge.is_under_way {
+            run.note(Event::WorkIsUnderWay);
         }
         let mut capture = Capture::new(&head, body, judge, keep);
-        if run.engine().terms.transactional || run.engine().terms.resumable {
-            let committed = Box::pin(commit(run, head, capture)).await;
-            return Ok(
-                refuser.review(committed.unwrap_or_else(|rejection| refuser.refuse(rejection)))
-            );
+        // Only then can the engine's word replace the response.
+        if matches!(run.lease().mode(), Mode::Transactional | Mode::Steps)
+            || head.extensions.get::<Rejection>().is_some()
+        {
+            let delivered = Box::pin(deliver_after_finish(run, head, capture)).await;
+            return Ok(refuser.review(delivered.unwrap_or_else(|refusal| refuser.refuse(refusal))));
         }
         // No waker is needed: a body that is not ready is polled again by its task.
         let end = match capture.poll_ahead(&mut Context::from_waker(Waker::noop())) {
@@ -75,61 +73,164 @@ where
         let Some(end @ End::Complete(_)) = end else {
             return Ok(refuser.review(Box::pin(stream(run, head, capture, end)).await));
         };
-        let (conclusion, data) = capture.conclude(&end);
-        let ending = conclusion.into_ending(&run);
-        run.settle(ending).await;
+        let (report, data) = capture.conclude(&end);
+        run.finish(report).await;
         Ok(refuser.review(Response::from_parts(head, Body::buffered(data, end.into_trailers()))))
     }
 }
 
-async fn fail<B, E>(
-    run: Run,
-    refuser: Refuser,
-    failure: Failure<E>,
-    ending: Ending,
-) -> Result<Response<Body<B>>, E> {
-    if matches!((&failure, &ending), (Failure::Interrupted(Interrupted::Stopped), Ending::Unknown))
-    {
-        return Ok(refuser.refuse(abandon(run, no_effect).await));
-    }
-    let rejection = match (end_without_success(run, ending).await, failure) {
-        (Err(rejection), _) => {
-            tracing::warn!("the handler gave no response, and its submit is unfinished");
-            rejection
-        }
-        (Ok(()), Failure::Error(error)) => return Err(error),
-        (Ok(()), Failure::Interrupted(Interrupted::Panic(panic))) => resume_unwind(panic),
-        (Ok(()), Failure::Interrupted(Interrupted::Stopped)) => no_effect(),
-    };
-    Ok(refuser.refuse(rejection))
-}
-
-fn no_effect() -> Rejection {
-    Rejection::unavailable(io::Error::other("the run was stopped with no effect"))
-}
-
-/// Whether the handler has passed on a refusal that says "safe", for a submit that ends in doubt.
-fn is_wrongly_safe(run: &Run, head: &response::Parts) -> bool {
-    head.extensions.get().map(Rejection::kind) == Some(RejectionKind::StoreUnavailable)
-        && match head.extensions.get() {
-            Some(Outcome::Unknown) => true,
-            Some(Outcome::Failed) => run.has_effect_begun(),
-            _ => false,
-        }
-        && run.record_in_doubt().is_some()
-}
-
-fn judge(settings: &Settings, run: &Run, head: &response::Parts) -> Judge {
+fn judge(settings: &HttpSettings, run: &Run, head: &Parts) -> Judge {
     let classify =
         settings.classify.as_ref().filter(|_| head.extensions.get::<Outcome>().is_none());
     Judge::new(
         head,
         classify.and_then(|classify| classify(head)),
-        run.engine().terms.kind == Kind::Key,
+        run.lease().engine.terms.kind == Kind::Key,
         &settings.final_refusals,
     )
 }
 
-fn flatten<T, E>(result: Result<Result<T, E>, Interrupted>) -> Result<T, Failure<E>> {
-    result.map_err(Failure::Interrupted)?.map_err(Failure::Error)
+/// How a handler ends without a response.
+enum NoResponse<E> {
+    Error(E),
+    Interrupted(Interrupted),
+}
+
+fn flatten<T, E>(result: Result<Result<T, E>, Interrupted>) -> Result<T, NoResponse<E>> {
+    result.map_err(NoResponse::Interrupted)?.map_err(NoResponse::Error)
+}
+
+async fn fail<B, E>(
+    run: Run,
+    refuser: Refuser,
+    failure: NoResponse<E>,
+    report: Report,
+) -> Result<Response<Body<B>>, E> {
+    let id = run.lease().id;
+    let rejection = match (run.finish(report).await, failure) {
+        (finish, NoResponse::Interrupted(Interrupted::Stopped)) => {
+            refusal_after(id, finish, || {
+                Rejection::unavailable(io::Error::other("the run was stopped with no effect"))
+            })
+        }
+        (Finish::Overruled(verdict), _) => {
+            tracing::warn!("the handler gave no response, and its submit is unfinished");
+            rejection_for(id, verdict)
+        }
+        (_, NoResponse::Error(error)) => return Err(error),
+        (_, NoResponse::Interrupted(Interrupted::Panic(panic))) => resume_unwind(panic),
+    };
+    Ok(refuser.refuse(rejection))
+}
+
+/// For a run that has no response to give. `safe` is its refusal if nothing can have happened.
+fn refusal_after(id: RecordId, finish: Finish, safe: impl FnOnce() -> Rejection) -> Rejection {
+    match finish {
+        Finish::Overruled(verdict) => rejection_for(id, verdict),
+        Finish::InDoubt { record_id, retry } => rejection_for(record_id, Verdict::InDoubt(retry)),
+        Finish::Done | Finish::Freed => safe(),
+    }
+}
+
+/// Streams the body from a task. `end` is how it broke, if it already has.
+async fn stream<B: SendBody>(
+    run: Run,
+    head: Parts,
+    mut capture: Capture<B>,
+    end: Option<End>,
+) -> Response<Body<B>> {
+    let head_is_all = capture.head_is_all();
+    let (client, body) = capture.pipe();
+    let settled = Arc::clone(&run.lease().engine.shared.tasks).shield(async move {
+        let end = match end {
+            Some(end) => end,
+            None => run.drive(capture.stream(&client)).await.unwrap_or_else(|_| End::overrun()),
+        };
+        let (report, last) = capture.conclude(&end);
+        run.finish(report).await;
+        client.finish(last, end);
+    });
+    if head_is_all {
+        let _ = settled.await;
+    }
+    Response::from_parts(head, Body::streamed(body))
+}
+
+/// Buffers the response, and gives it only if the run's finish agrees with it.
+async fn deliver_after_finish<B: SendBody>(
+    run: Run,
+    head: Parts,
+    mut capture: Capture<B>,
+) -> Result<Response<Body<B>>, Rejection> {
+    let (id, engine) = (run.lease().id, Arc::clone(&run.lease().engine));
+    let end = run.drive(poll_fn(|cx| capture.poll_ahead(cx))).await;
+    let broken = capture.broken();
+    let (report, rest) = match end.unwrap_or_else(|_| Some(End::overrun())) {
+        Some(end @ End::Complete(_)) => {
+            let (report, data) = capture.conclude(&end);
+            (report, Ok(Body::buffered(data, end.into_trailers())))
+        }
+        Some(End::Broken(error)) => {
+            drop(capture);
+            return Err(refusal_after(id, run.finish(broken).await, || {
+                Rejection::unavailable(error)
+            }));
+        }
+        None => match capture.conclude_early(&head) {
+            Some(report) => (report, Err(capture)),
+            None => {
+                drop(capture);
+                let misconfigured = Rejection::misconfigured(
+                    "a gRPC stream under a transaction or steps must fit in `max_response_body`: \
+                     raise it",
+                );
+                return Err(refusal_after(id, run.finish(broken).await, || misconfigured));
+            }
+        },
+    };
+    if let Some(refusal) = overrule(id, &head, run.finish(report).await) {
+        return Err(refusal);
+    }
+
+    let body = rest.unwrap_or_else(|mut capture| {
+        let (client, body) = capture.pipe();
+        let max_run = engine.terms.limits.max_run;
+        engine.shared.tasks.spawn(async move {
+            let end =
+                timeout(max_run, capture.stream(&client)).await.unwrap_or_else(|_| End::overrun());
+            client.finish(capture.conclude(&end).1, end);
+        });
+        Body::streamed(body)
+    });
+    Ok(Response::from_parts(head, body))
+}
+
+/// What the client must hear in place of the handler's response, if anything.
+fn overrule(id: RecordId, head: &Parts, finish: Finish) -> Option<Rejection> {
+    let passed_on = head.extensions.get::<Rejection>();
+    let asked_pause = passed_on.and_then(Rejection::retry_after);
+    let (id, verdict) = match finish {
+        // "Busy" is the more exact word, and leads to the same retry.
+        Finish::Overruled(Verdict::InDoubt(Some(_)))
+            if passed_on.map(Rejection::kind) == Some(RejectionKind::Busy) =>
+        {
+            return None;
+        }
+        Finish::Overruled(Verdict::InDoubt(Some(pause))) => {
+            (id, Verdict::InDoubt(Some(pause.max(asked_pause.unwrap_or_default()))))
+        }
+        Finish::Overruled(verdict) => (id, verdict),
+        // The handler has passed on a refusal which says that a retry is safe.
+        Finish::InDoubt { record_id, retry }
+            if asked_pause.is_some()
+                && passed_on.map(Rejection::kind) != Some(RejectionKind::InDoubt) =>
+        {
+            (record_id, Verdict::InDoubt(retry))
+        }
+        Finish::Done | Finish::Freed | Finish::InDoubt { .. } => return None,
+    };
+    if matches!(verdict, Verdict::InDoubt(_) | Verdict::InGrace(_)) {
+        tracing::warn!(record_id = %id, status = head.status.as_u16(), "the submit is unfinished");
+    }
+    Some(rejection_for(id, verdict))
 }

@@ -1,11 +1,12 @@
-//! The settings that both layers have.
+//! The HTTP settings that both layers have.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{Method, Response, request, response};
 
-use crate::engine::{ConfigError, Limits};
+use crate::engine::{ConfigError, check};
 use crate::request::{full_path, route};
 use crate::{Outcome, Rejection, Scope};
 
@@ -13,105 +14,66 @@ type Classify = dyn Fn(&response::Parts) -> Option<Outcome> + Send + Sync;
 pub(super) type OnReject =
     dyn Fn(&Rejection, &request::Parts) -> Option<Response<Bytes>> + Send + Sync;
 type Skip = dyn Fn(&request::Parts) -> bool + Send + Sync;
+type FindPath = dyn Fn(&request::Parts) -> Option<String> + Send + Sync;
 
 #[derive(Clone)]
-pub(crate) struct Settings {
+pub(crate) struct HttpSettings {
     pub(crate) scope: Scope,
-    pub(crate) namespace: String,
-    pub(crate) limits: Limits,
     pub(crate) classify: Option<Arc<Classify>>,
     /// The statuses that are replayed for a key, though they had no effect.
     pub(crate) final_refusals: Vec<u16>,
     pub(crate) on_reject: Option<Arc<OnReject>>,
+    pub(crate) path_from: Option<Arc<FindPath>>,
     pub(crate) skip: Option<Arc<Skip>>,
     pub(crate) skipped_paths: Vec<String>,
 }
 
-impl Settings {
+impl HttpSettings {
     pub(crate) fn new(scope: Scope) -> Self {
         Self {
             scope,
-            namespace: "once".to_owned(),
-            limits: Limits::default(),
             classify: None,
             final_refusals: vec![402, 409, 410, 422],
             on_reject: None,
+            path_from: None,
             skip: None,
             skipped_paths: Vec::new(),
         }
     }
 
+    /// A layer for one route is often built from the layer that skips that route.
+    pub(crate) fn for_another_route(&self) -> Self {
+        Self { skipped_paths: Vec::new(), ..self.clone() }
+    }
+
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
-        if self.namespace.is_empty() {
-            return Err(ConfigError::new("namespace", "must not be empty"));
-        }
-        if !self.skipped_paths.iter().all(|path| route::is_valid(path)) {
-            let problem = "must be a path such as `/login`, `/carts/{id}` or `/public/{*rest}`";
-            return Err(ConfigError::new("skip_path", problem));
-        }
-        if !self.final_refusals.iter().all(|status| (400..499).contains(status) && *status != 408) {
-            let problem = "must be 4xx statuses other than 408 and 499, which can follow an effect";
-            return Err(ConfigError::new("final_refusals", problem));
-        }
-        self.scope.check()?;
-        self.limits.check()
+        let problem = "must be a path such as `/login`, `/carts/{id}` or `/public/{*rest}`";
+        check("skip_path", self.skipped_paths.iter().all(|path| route::is_valid(path)), problem)?;
+        let is_refusal = |status: &u16| (400..499).contains(status) && *status != 408;
+        let problem = "must be 4xx statuses other than 408 and 499, which can follow an effect";
+        check("final_refusals", self.final_refusals.iter().all(is_refusal), problem)?;
+        self.scope.check()
+    }
+
+    /// The request's whole path, with the prefix that a nested router has stripped.
+    pub(crate) fn path<'a>(&self, head: &'a request::Parts) -> Cow<'a, str> {
+        let found = self.path_from.as_ref().and_then(|find| find(head));
+        found.map_or_else(|| full_path(head).into(), Cow::Owned)
     }
 
     /// `CONNECT` only opens a tunnel, such as a WebSocket over HTTP/2, so it is no submit.
     pub(crate) fn skips(&self, head: &request::Parts) -> bool {
+        let is_skipped_path = || {
+            let path = self.path(head);
+            self.skipped_paths.iter().any(|skipped| route::matches(skipped, &path))
+        };
         head.method == Method::CONNECT
-            || self.skipped_paths.iter().any(|path| route::matches(path, full_path(head)))
+            || (!self.skipped_paths.is_empty() && is_skipped_path())
             || self.skip.as_ref().is_some_and(|skip| skip(head))
     }
 }
 
-/// The builder methods for the engine's limits, for a builder with [`Settings`] at this path.
-macro_rules! limit_settings {
-    ($($settings:ident).+) => {
-        /// Separates applications that share a store. The default is `"once"`.
-        pub fn namespace(mut self, namespace: &str) -> Self {
-            self.$($settings).+.namespace = namespace.to_owned();
-            self
-        }
-
-        /// How long a claim stands without a sign of life. It is renewed every third of this while
-        /// the handler runs. The default is 30 s.
-        pub fn lease(mut self, lease: std::time::Duration) -> Self {
-            self.$($settings).+.limits.lease = lease;
-            self
-        }
-
-        /// How long a run may take, its response's body included. Then it is dropped, and the
-        /// answer is `in-doubt`. The default is 10 min.
-        pub fn max_run(mut self, max_run: std::time::Duration) -> Self {
-            self.$($settings).+.limits.max_run = max_run;
-            self
-        }
-
-        /// The deadline on each call to the store, reconnecting included. The default is 1 s.
-        pub fn store_timeout(mut self, timeout: std::time::Duration) -> Self {
-            self.$($settings).+.limits.store_timeout = timeout;
-            self
-        }
-
-        /// How many may wait for a running one at a time. Others are refused as if they had
-        /// waited. The default is 16,384.
-        pub fn max_waiters(mut self, max_waiters: usize) -> Self {
-            self.$($settings).+.limits.max_waiters = max_waiters;
-            self
-        }
-
-        /// How many background tasks there may be before new work is refused as
-        /// `store-unavailable`: runs whose caller has left, streamed responses, and writes that
-        /// are being retried. The default is 16,384.
-        pub fn max_detached(mut self, max_detached: usize) -> Self {
-            self.$($settings).+.limits.max_detached = max_detached;
-            self
-        }
-    };
-}
-
-/// The builder methods for the callbacks, for a builder with [`Settings`] at this path.
+/// The builder methods for the callbacks, for a builder with [`HttpSettings`] at this path.
 macro_rules! http_settings {
     ($($settings:ident).+) => {
         /// Judges a response by its head. `None` keeps the defaults of
@@ -140,6 +102,28 @@ macro_rules! http_settings {
             self
         }
 
+        /// Says where a request's whole path is, without its query. `None` keeps the default.
+        ///
+        /// A nested router strips its prefix, so inside it `/a/pay` and `/b/pay` look alike. The
+        /// feature `axum` finds the whole path in axum 0.8. With any other router or version, or
+        /// with that feature off, give the path here:
+        ///
+        /// ```
+        /// # use tower_once::{OnceLayer, Scope, store::MemoryStore};
+        /// # let builder = OnceLayer::builder(MemoryStore::new(), Scope::shared());
+        /// use axum::extract::OriginalUri;
+        ///
+        /// let builder =
+        ///     builder.path_from(|head| Some(head.extensions.get::<OriginalUri>()?.path().to_owned()));
+        /// ```
+        pub fn path_from(
+            mut self,
+            find: impl Fn(&http::request::Parts) -> Option<String> + Send + Sync + 'static,
+        ) -> Self {
+            self.$($settings).+.path_from = Some(std::sync::Arc::new(find));
+            self
+        }
+
         /// Lets the requests for one path pass untouched. Call it once for each path.
         ///
         /// Give the whole path, with the prefix of a nested router. As in a router, `{name}` stands
@@ -161,4 +145,4 @@ macro_rules! http_settings {
     };
 }
 
-pub(crate) use {http_settings, limit_settings};
+pub(crate) use http_settings;

@@ -5,8 +5,10 @@ use std::time::Duration;
 use crate::store::StoreError;
 use crate::{ConfigError, JobFailure, RejectionKind};
 
-/// Why [`LockLayer::run`](super::LockLayer::run) has no value to give. Only after
-/// [`Stopped`](Self::Stopped) has the work begun.
+/// Why [`LockLayer::run`](crate::LockLayer::run) has no value to give. The work has begun only after
+/// [`Stopped`](Self::Stopped) or [`Lost`](Self::Lost).
+///
+/// With axum it is a response: the refusal that the layer itself would give, through `on_reject`.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum LockError {
@@ -29,6 +31,10 @@ pub enum LockError {
     /// The work passed `max_run`, or the job around it was stopped. It may have taken effect.
     #[error("the work was stopped, and may have taken effect")]
     Stopped,
+    /// The work ran to its end, but the lock's lease was lost meanwhile, so another holder may have
+    /// run at the same time. A transaction around the work is rolled back.
+    #[error("the lock's lease was lost while the work ran, and the work may have taken effect")]
+    Lost,
 }
 
 impl LockError {
@@ -41,7 +47,7 @@ impl LockError {
     /// [`NoEffect`](JobFailure::NoEffect), where `?` alone would leave the job in doubt.
     pub fn into_failure(self) -> JobFailure<Self> {
         match self {
-            Self::Stopped => JobFailure::Unknown(self),
+            Self::Stopped | Self::Lost => JobFailure::Unknown(self),
             _ => JobFailure::NoEffect(self),
         }
     }
@@ -52,7 +58,26 @@ impl LockError {
             Self::CoolingDown { .. } => RejectionKind::CoolingDown.code(),
             Self::StoreUnavailable(_) => RejectionKind::StoreUnavailable.code(),
             Self::Misconfigured(_) => RejectionKind::Misconfigured.code(),
-            Self::Stopped => "run",
+            Self::Stopped | Self::Lost => "run",
         }
+    }
+}
+
+#[cfg(feature = "axum")]
+impl axum::response::IntoResponse for LockError {
+    fn into_response(self) -> axum::response::Response {
+        use crate::Rejection;
+
+        let rejection = match self {
+            Self::Busy => Rejection::busy(),
+            Self::CoolingDown { time_left } => Rejection::cooling_down(time_left),
+            Self::StoreUnavailable(error) => Rejection::unavailable(error),
+            Self::Misconfigured(error) => {
+                return Rejection::misconfigured(&error.to_string()).into_response();
+            }
+            Self::Stopped | Self::Lost => Rejection::may_have_taken_effect().caused_by(self),
+        };
+        // Whether the handler did anything before is for the layer around it to judge.
+        rejection.respond(None, false).map(axum::body::Body::from)
     }
 }

@@ -1,14 +1,11 @@
 //! [`LockLayer`]: one request of a user at a time.
 
 mod builder;
-mod enclosing;
 mod error;
-mod held;
 mod layer;
-mod run;
 mod service;
 
-pub use builder::LockBuilder;
-pub use error::LockError;
-pub use layer::LockLayer;
-pub use service::LockService;
+pub use self::builder::LockBuilder;
+pub use self::error::LockError;
+pub use self::layer::LockLayer;
+pub use self::service::LockService;

@@ -8,40 +8,52 @@ use std::time::Duration;
 use http::HeaderName;
 use http::request::Parts;
 
-use super::options::Options;
-use super::{Identity, OnDuplicate, OnStoreError, OnceLayer};
-use crate::engine::{FOREVER, Shared};
-use crate::guard::{http_settings, limit_settings};
-use crate::{ConfigError, OnDoubt, Payload};
+use super::layer::{OnceInner, OnceLayer};
+use super::options::{Identity, OnDuplicate, OnStoreError, Options};
+use crate::engine::{FOREVER, Kind, limit_settings};
+use crate::guard::http_settings;
+use crate::store::Store;
+use crate::{BoxError, ConfigError, Doubt, OnDoubt, Payload, Resolution, Scope};
 
 /// The settings of a [`OnceLayer`] on a store of type `S`.
 #[must_use]
 pub struct OnceBuilder<S = ()> {
     store: PhantomData<fn() -> S>,
-    pub(super) shared: Arc<Shared>,
-    pub(super) options: Options,
-    bad_header: Option<http::Error>,
+    options: Options,
+    mistake: Option<ConfigError>,
+}
+
+impl OnceLayer {
+    /// Starts with the default settings.
+    pub fn builder<S: Store>(store: S, scope: Scope) -> OnceBuilder<S> {
+        let options = Options::new(Arc::new(store), scope);
+        OnceBuilder { store: PhantomData, options, mistake: None }
+    }
+
+    /// Starts from this layer's settings and store, for another route. The two share `drain`.
+    ///
+    /// The transactional mode carries over too, so call `non_transactional` for a route whose
+    /// effect is outside the database. The reconciler, `resumable` and `skip_path` do not carry
+    /// over, since they speak of this layer's own routes.
+    pub fn to_builder(&self) -> OnceBuilder {
+        let options = self.0.options.for_another_route();
+        OnceBuilder { store: PhantomData, options, mistake: None }
+    }
 }
 
 impl<S> OnceBuilder<S> {
-    pub(super) fn new(shared: Arc<Shared>, mut options: Options) -> Self {
-        // A layer for one route is often built from the layer that skips that route.
-        options.settings.skipped_paths.clear();
-        Self { store: PhantomData, shared, options, bad_header: None }
-    }
-
     /// How a submit is recognised. The default is [`Identity::KeyOrContent`].
     pub fn identity(mut self, identity: Identity) -> Self {
         self.options.identity = identity;
         self
     }
 
-    /// The header that carries the key. The default is `Idempotency-Key`.
+    /// The one header that carries the key.
+    ///
+    /// The default is `Idempotency-Key`. A request without that header may use `X-Idempotency-Key`,
+    /// except under [`Identity::KeyIfPresent`].
     pub fn key_header(mut self, name: impl TryInto<HeaderName, Error: Into<http::Error>>) -> Self {
-        match name.try_into() {
-            Ok(name) => self.options.key_header = name,
-            Err(error) => self.bad_header = Some(error.into()),
-        }
+        self.options.key_header = self.header_name("key_header", name);
         self.options.key_from = None;
         self
     }
@@ -52,8 +64,8 @@ impl<S> OnceBuilder<S> {
     /// # use tower_once::{OnceLayer, Scope, store::MemoryStore};
     /// # let builder = OnceLayer::builder(MemoryStore::new(), Scope::shared());
     /// let builder = builder.key_from(|_head, body| {
-    ///     let event: serde_json::Value = serde_json::from_slice(body).ok()?;
-    ///     Some(event["id"].as_str()?.to_owned())
+    ///     let order: serde_json::Value = serde_json::from_slice(body).ok()?;
+    ///     Some(order["reference"].as_str()?.to_owned())
     /// });
     /// ```
     pub fn key_from(
@@ -70,10 +82,36 @@ impl<S> OnceBuilder<S> {
         self
     }
 
-    /// How long a key's or token's record is kept once settled. The default is 24 h.
+    /// Makes a header part of the payload, such as one that names the target account or the API
+    /// version. Call it once for each header.
+    ///
+    /// A key that comes again with another value is `key-reused`, and a request with no key is a
+    /// new one. With [`Payload::Ignore`] only these headers are compared.
+    pub fn compare_header(
+        mut self,
+        name: impl TryInto<HeaderName, Error: Into<http::Error>>,
+    ) -> Self {
+        let name = self.header_name("compare_header", name);
+        let headers = &mut self.options.compared_headers;
+        headers.extend(name);
+        headers.sort_by(|a, b| a.as_str().cmp(b.as_str()));
+        headers.dedup();
+        self
+    }
+
+    /// Lets a submit be replayed or resumed under any host name. Use it for one service that has
+    /// several names.
+    ///
+    /// By default, a repeat under another name than the first request's is refused, since it may be
+    /// another tenant's. If the names are tenants, use [`Scope::host`] instead.
+    pub fn any_host(mut self) -> Self {
+        self.options.is_host_bound = false;
+        self
+    }
+
+    /// How long a key's or token's record is kept once it is settled. The default is 24 hours.
     pub fn retention(mut self, retention: Duration) -> Self {
-        self.options.retention = retention;
-        self.options.recovery.is_retention_set = true;
+        self.options.setup.retention = retention;
         self
     }
 
@@ -82,22 +120,22 @@ impl<S> OnceBuilder<S> {
         self.retention(FOREVER)
     }
 
-    /// How long a request known only by its content is remembered. The default is 10 s.
+    /// How long a request with no key is remembered. The default is 10 seconds.
     pub fn window(mut self, window: Duration) -> Self {
         self.options.window = window;
         self
     }
 
-    /// How long an issued token stays valid. The default is 30 min.
+    /// How long an issued token stays valid. The default is 30 minutes.
     pub fn token_lifetime(mut self, lifetime: Duration) -> Self {
         self.options.token_lifetime = lifetime;
         self
     }
 
     /// How long a duplicate waits for the first to finish before it is refused as `in-flight`.
-    /// The default is 10 s, and zero with a key or [`OnDuplicate::Reject`].
+    /// The default is 10 seconds, and zero with a key or [`OnDuplicate::Reject`].
     pub fn wait(mut self, wait: Duration) -> Self {
-        self.options.wait = Some(wait);
+        self.options.setup.wait = Some(wait);
         self
     }
 
@@ -110,7 +148,7 @@ impl<S> OnceBuilder<S> {
     /// What a retry gets after a run that may have taken effect. The default is
     /// [`OnDoubt::Refuse`].
     pub fn on_doubt(mut self, on_doubt: OnDoubt) -> Self {
-        self.options.on_doubt = on_doubt;
+        self.options.setup.on_doubt = on_doubt;
         self
     }
 
@@ -120,7 +158,7 @@ impl<S> OnceBuilder<S> {
     /// axum's `Json` rejects a body with 422. With `.final_refusals([402, 409, 410])` the client
     /// can correct that body and keep its key. It does not apply to gRPC statuses.
     pub fn final_refusals(mut self, statuses: impl IntoIterator<Item = u16>) -> Self {
-        self.options.settings.final_refusals = statuses.into_iter().collect();
+        self.options.http.final_refusals = statuses.into_iter().collect();
         self
     }
 
@@ -136,21 +174,172 @@ impl<S> OnceBuilder<S> {
         self
     }
 
-    /// The largest response body that is stored. A larger one reaches its client, and duplicates
-    /// get the `duplicate` refusal. The default is 1 MiB.
-    pub fn max_response_body(mut self, bytes: usize) -> Self {
-        self.options.max_response_body = bytes;
+    /// How many bytes of request bodies this layer, and those from its `to_builder`, may hold
+    /// together until their handlers have read them. The default is 256 MiB, or 16 times
+    /// `max_request_body` if that is more.
+    ///
+    /// Past it, a request is refused at once as `store-unavailable`, which clients retry. Bodies
+    /// of up to 16 KiB are not counted, and always pass.
+    pub fn max_buffered_bodies(mut self, bytes: usize) -> Self {
+        self.options.max_buffered_bodies = Some(bytes);
         self
     }
 
-    /// Stores and replays `Set-Cookie`. It is off by default, since cookies are often credentials.
+    /// How long a gRPC call with a key may send nothing before it is refused as `body-unreadable`.
+    /// The default is 10 seconds.
+    ///
+    /// The layer reads the whole request first, so a client that waits for a reply before its next
+    /// message would wait for good. Raise this for a slow client stream.
+    pub fn max_stream_pause(mut self, pause: Duration) -> Self {
+        self.options.max_stream_pause = pause;
+        self
+    }
+
+    /// The largest response body that is stored. A larger one reaches its client, and duplicates
+    /// get the `duplicate` refusal. The default is 1 MiB.
+    pub fn max_response_body(mut self, bytes: usize) -> Self {
+        self.options.setup.max_answer = bytes;
+        self
+    }
+
+    /// Stores `Set-Cookie` with the response, so that every replay has it.
+    ///
+    /// It is off by default, since cookies are often credentials. The second request of a double
+    /// click gets the cookies all the same.
     pub fn replay_set_cookie(mut self, allow: bool) -> Self {
         self.options.replay_set_cookie = allow;
         self
     }
 
-    limit_settings!(options.settings);
-    http_settings!(options.settings);
+    /// Says how to look an effect up, so that a doubt settles itself: on the client's retry, or in
+    /// a [`sweep`](crate::OnceLayer::sweep).
+    ///
+    /// An error means "cannot tell", and the doubt stays. Return one for a route that you do not
+    /// know, since finding no charge says nothing of a refund. A doubt goes only to the reconciler
+    /// whose `name` its claim holds, and [`to_builder`](crate::OnceLayer::to_builder) drops it.
+    ///
+    /// `Done` is trusted at once, and `NoEffect` only from a call that began after the
+    /// [`grace`](Self::grace). A run is then dropped when its lease lapses. A request with no
+    /// key is never reconciled.
+    ///
+    /// ```
+    /// # use tower_once::{BoxError, Doubt, OnceBuilder, Resolution};
+    /// # async fn find_charge(_: &str) -> Result<Option<String>, BoxError> { Ok(None) }
+    /// # fn set_up(builder: OnceBuilder) -> OnceBuilder {
+    /// builder.reconcile("charges", |doubt: Doubt| async move {
+    ///     let (Some("/charges"), Some(id)) = (doubt.path(), doubt.downstream_id()) else {
+    ///         return Err("not a charge".into());
+    ///     };
+    ///     Ok(match find_charge(&id).await? {
+    ///         Some(receipt) => Resolution::Done(http::Response::new(receipt.into())),
+    ///         None => Resolution::NoEffect,
+    ///     })
+    /// })
+    /// # }
+    /// ```
+    pub fn reconcile<F>(
+        mut self,
+        name: &str,
+        find: impl Fn(Doubt) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<Resolution, BoxError>> + Send + 'static,
+    {
+        self.options.setup.reconcile(name, find);
+        self
+    }
+
+    /// How long an effect can still land after its run has ended or its lease has lapsed. The
+    /// default is 30 seconds.
+    ///
+    /// An effect that lands later than this, as from a process that was paused for so long, can
+    /// happen twice, unless the other service recognises its id.
+    pub fn grace(mut self, grace: Duration) -> Self {
+        self.options.setup.grace = grace;
+        self
+    }
+
+    /// How long one call of the reconciler may take before it counts as "cannot tell". A reconciler
+    /// that runs steps gets this time for each step. The default is the [`grace`](Self::grace).
+    pub fn lookup_timeout(mut self, timeout: Duration) -> Self {
+        self.options.setup.lookup_timeout = Some(timeout);
+        self
+    }
+
+    /// How long a doubt is kept. After that, a retry runs again.
+    ///
+    /// The default is 30 days, or [`retention`](Self::retention) if that is longer. For a request
+    /// with no key it is two minutes, or the [`window`](Self::window) if that is longer.
+    pub fn doubt_retention(mut self, retention: Duration) -> Self {
+        self.options.setup.doubt_retention = Some(retention);
+        self
+    }
+
+    /// Finds what an operator should see beside a doubt, such as a customer number. The label is
+    /// cut at 256 bytes and stored with the claim, so keep secrets out of it.
+    pub fn label(
+        mut self,
+        find: impl Fn(&Parts) -> Option<String> + Send + Sync + 'static,
+    ) -> Self {
+        self.options.label = Some(Arc::new(find));
+        self
+    }
+
+    /// Says that every effect of the handler is inside one of its [`Steps`](crate::Steps), so that
+    /// a retry may run it again and carry on where it stopped.
+    ///
+    /// Each request then needs a key or a token. A handler that succeeds without taking its `Steps`
+    /// is in doubt. [`to_builder`](OnceLayer::to_builder) drops this setting.
+    pub fn resumable(mut self) -> Self {
+        self.options.setup.is_resumable = true;
+        self
+    }
+
+    /// How many steps a submit may have. The default is 64.
+    pub fn max_steps(mut self, steps: usize) -> Self {
+        self.options.setup.max_steps = steps;
+        self
+    }
+
+    /// How many bytes of JSON the values of a submit's steps may take together. A value past that
+    /// is not stored, and a later run stops at its step. The default is 64 KiB.
+    pub fn max_step_values(mut self, bytes: usize) -> Self {
+        self.options.setup.max_step_values = bytes;
+        self
+    }
+
+    /// Undoes `transactional`, which [`to_builder`](OnceLayer::to_builder) carries over. Use it for
+    /// a route whose effect is outside the database.
+    ///
+    /// Needs the feature `mysql`, `postgres` or `sqlite`.
+    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+    pub fn non_transactional(mut self) -> Self {
+        self.options.setup.is_transactional = false;
+        self
+    }
+
+    /// Encrypts responses, steps, descriptions and payload digests before they reach the store.
+    ///
+    /// Needs the feature `encryption`.
+    ///
+    /// Records from before encryption still replay. One that an instance cannot decrypt is in doubt
+    /// there, and is never run again. [`to_builder`](crate::OnceLayer::to_builder) carries the
+    /// keyring over, and a second call replaces it.
+    ///
+    /// ```
+    /// # use tower_once::{Keyring, OnceBuilder};
+    /// # fn set_up(builder: OnceBuilder, key: [u8; 32]) -> OnceBuilder {
+    /// builder.encrypt(Keyring::new(key))
+    /// # }
+    /// ```
+    #[cfg(feature = "encryption")]
+    pub fn encrypt(mut self, keyring: crate::Keyring) -> Self {
+        self.options.setup.encrypt(keyring);
+        self
+    }
+
+    limit_settings!(options.setup);
+    http_settings!(options.http);
 
     /// Makes the layer.
     ///
@@ -158,13 +347,48 @@ impl<S> OnceBuilder<S> {
     ///
     /// If a setting is out of range, or two contradict each other. The error names the setting.
     pub fn build(self) -> Result<OnceLayer, ConfigError> {
-        if let Some(error) = self.bad_header {
-            return Err(ConfigError::new("key_header", "is not a header name").caused_by(error));
-        }
-        self.options.check()?;
-        Ok(OnceLayer::new(self.shared, self.options))
+        let Self { options, mistake, .. } = self;
+        mistake.map_or_else(|| options.check(), Err)?;
+        let records = options.setup.records(Kind::Key, options.keep())?;
+        let [contents, tokens] =
+            [Kind::Content, Kind::Token].map(|kind| options.keyless_engine(kind));
+        Ok(OnceLayer(Arc::new(OnceInner { options, records, contents, tokens })))
+    }
+
+    fn header_name(
+        &mut self,
+        setting: &'static str,
+        name: impl TryInto<HeaderName, Error: Into<http::Error>>,
+    ) -> Option<HeaderName> {
+        let mistake =
+            |error: http::Error| ConfigError::new(setting, "is not a header name").caused_by(error);
+        name.try_into().map_err(|error| self.mistake = Some(mistake(error.into()))).ok()
     }
 }
+
+macro_rules! transactional {
+    ($($feature:literal $store:ident),+) => {$(
+        #[cfg(feature = $feature)]
+        impl OnceBuilder<crate::store::$store> {
+            /// Completes each record in the transaction that the handler writes through, its
+            /// [`Tx`](crate::Tx), so that a submit takes effect exactly once and a retry is always
+            /// safe.
+            ///
+            /// Needs the store's feature.
+            ///
+            /// The client hears of success only after the commit, and every other ending rolls
+            /// back. A handler that succeeds without taking its transaction is in doubt. Effects
+            /// outside the database are not covered, so use [`resumable`](Self::resumable) for a
+            /// handler that has both.
+            pub fn transactional(mut self) -> Self {
+                self.options.setup.is_transactional = true;
+                self
+            }
+        }
+    )+};
+}
+
+transactional!("mysql" MySqlStore, "postgres" PostgresStore, "sqlite" SqliteStore);
 
 impl<S> fmt::Debug for OnceBuilder<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,4 +1,4 @@
-//! The choices that a [`OnceLayer`](super::OnceLayer) offers.
+//! The choices that a [`OnceLayer`](crate::OnceLayer) offers.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,33 +6,38 @@ use std::time::Duration;
 use http::HeaderName;
 use http::request::Parts;
 
-use super::buffering::Buffering;
-use super::matching::Matching;
-use super::recovery::Recovery;
-use crate::engine::{ConfigError, Kind, Terms, check_lifetime, check_wait};
-use crate::guard::Settings;
-use crate::request::key;
-use crate::response::stored::Keep;
+use crate::engine::{ConfigError, Engine, Kind, check, check_lifetime};
+use crate::guard::HttpSettings;
+use crate::records::Setup;
+use crate::request::Budget;
+use crate::request::buffer::Bounds;
+use crate::response::stored::{Cookies, Keep};
 use crate::store::Store;
-use crate::{OnDoubt, Payload, RecordId, Scope};
+use crate::{Payload, RecordId, Scope};
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(10);
+const DEFAULT_BUDGET: usize = 256 << 20;
 
 /// How a submit is recognised when it comes again. Safe methods, such as GET, always pass.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Identity {
-    /// By its key. A POST with no key is known by its content, unless it is a gRPC call or the
-    /// payload is [ignored](Payload::Ignore).
+    /// By its key. A POST or PATCH with no key is identified by its content, unless it is a gRPC
+    /// call or the payload is [ignored](Payload::Ignore).
+    ///
+    /// A repeat with no key gets the first response only if it is a double click: it arrived while
+    /// the first request was running, or within a second of a 302 or 303. Later in the
+    /// [`window`](crate::OnceBuilder::window) it is refused as `duplicate`.
     #[default]
     KeyOrContent,
     /// By its key, and a request with none is refused.
     Key,
     /// By its key, and a request with none passes untouched.
     KeyIfPresent,
-    /// A POST is known by its content, whatever key it has.
+    /// By its content, whatever key it has. A repeated POST gets the first response for the whole
+    /// window. With another method, only a double click does.
     Content,
-    /// By a token from [`issue_token`](super::OnceLayer::issue_token), sent in the form field
+    /// By a token from [`issue_token`](crate::OnceLayer::issue_token), sent in the form field
     /// `_once` or in the key's header.
     Token,
 }
@@ -62,84 +67,87 @@ pub enum OnStoreError {
 }
 
 type FindKey = dyn Fn(&Parts, &[u8]) -> Option<String> + Send + Sync;
+type FindLabel = dyn Fn(&Parts) -> Option<String> + Send + Sync;
 
 #[derive(Clone)]
 pub(super) struct Options {
-    pub(super) settings: Settings,
+    pub(super) setup: Setup,
+    pub(super) http: HttpSettings,
     pub(super) identity: Identity,
-    pub(super) key_header: HeaderName,
+    pub(super) key_header: Option<HeaderName>,
     pub(super) key_from: Option<Arc<FindKey>>,
     pub(super) payload: Payload,
-    pub(super) matching: Matching,
-    pub(super) buffering: Buffering,
-    pub(super) recovery: Recovery,
-    pub(super) retention: Duration,
+    /// Sorted, so that the order of the settings changes no digest.
+    pub(super) compared_headers: Vec<HeaderName>,
+    pub(super) is_host_bound: bool,
+    pub(super) label: Option<Arc<FindLabel>>,
     pub(super) window: Duration,
     pub(super) token_lifetime: Duration,
-    pub(super) wait: Option<Duration>,
     pub(super) on_duplicate: OnDuplicate,
-    pub(super) on_doubt: OnDoubt,
     pub(super) on_store_error: OnStoreError,
-    pub(super) max_request_body: usize,
-    pub(super) max_response_body: usize,
     pub(super) replay_set_cookie: bool,
-    pub(super) transactional: bool,
-    /// As the user gave it, so that a second keyring replaces the first and does not wrap it.
-    #[cfg_attr(not(feature = "encryption"), expect(dead_code))]
-    pub(super) store: Arc<dyn Store>,
-    #[cfg(feature = "encryption")]
-    pub(super) keyring: Option<super::Keyring>,
+    pub(super) max_request_body: usize,
+    pub(super) max_buffered_bodies: Option<usize>,
+    pub(super) max_stream_pause: Duration,
+    budget: Budget,
 }
 
 impl Options {
     pub(super) fn new(store: Arc<dyn Store>, scope: Scope) -> Self {
         Self {
-            settings: Settings::new(scope),
+            setup: Setup::new(store),
+            http: HttpSettings::new(scope),
             identity: Identity::default(),
-            key_header: key::DEFAULT_HEADER,
+            key_header: None,
             key_from: None,
             payload: Payload::default(),
-            matching: Matching::default(),
-            buffering: Buffering::default(),
-            recovery: Recovery::default(),
-            retention: Duration::from_hours(24),
+            compared_headers: Vec::new(),
+            is_host_bound: true,
+            label: None,
             window: Duration::from_secs(10),
             token_lifetime: Duration::from_mins(30),
-            wait: None,
             on_duplicate: OnDuplicate::default(),
-            on_doubt: OnDoubt::default(),
             on_store_error: OnStoreError::default(),
-            max_request_body: 2 << 20,
-            max_response_body: 1 << 20,
             replay_set_cookie: false,
-            transactional: false,
-            store,
-            #[cfg(feature = "encryption")]
-            keyring: None,
+            max_request_body: 2 << 20,
+            max_buffered_bodies: None,
+            max_stream_pause: Duration::from_secs(10),
+            budget: Budget::default(),
         }
     }
 
+    pub(super) fn for_another_route(&self) -> Self {
+        let (setup, http) = (self.setup.for_another_route(), self.http.for_another_route());
+        Self { setup, http, ..self.clone() }
+    }
+
+    /// Checks what only a layer has. [`Setup::records`] checks the rest.
     pub(super) fn check(&self) -> Result<(), ConfigError> {
-        self.settings.check()?;
-        self.matching.check()?;
-        self.check_buffering()?;
-        check_lifetime("retention", self.retention)?;
+        self.http.check()?;
         check_lifetime("window", self.window)?;
         check_lifetime("token_lifetime", self.token_lifetime)?;
-        check_wait(self.wait.unwrap_or_default())?;
-        if self.identity == Identity::Content && self.ignores_payload() {
-            return Err(ConfigError::new("payload", "cannot be ignored with `Identity::Content`"));
+        check_lifetime("max_stream_pause", self.max_stream_pause)?;
+        let has_room = self.bounds().max_buffered >= self.max_request_body;
+        check("max_buffered_bodies", has_room, "must be at least `max_request_body`")?;
+
+        let by_content = self.identity == Identity::Content;
+        let problem = "cannot be ignored with `Identity::Content`";
+        check("payload", !(by_content && self.ignores_payload()), problem)?;
+        if let Some(setting) = self.setup.recovery_setting() {
+            check(setting, !by_content, "needs a key or a token")?;
         }
-        if self.transactional && self.on_store_error == OnStoreError::Bypass {
-            return Err(ConfigError::new("on_store_error", "cannot bypass a transactional store"));
+        if self.on_store_error == OnStoreError::Bypass {
+            let Setup { is_transactional, is_resumable, .. } = self.setup;
+            check("on_store_error", !is_transactional, "cannot bypass a transactional store")?;
+            check("resumable", !is_resumable, "does not combine with `OnStoreError::Bypass`")?;
         }
-        self.check_recovery()
+        Ok(())
     }
 
     /// The id under which a record is stored, where `id` is a hash of its payload.
     pub(super) fn content_id(&self, id: RecordId) -> RecordId {
         #[cfg(feature = "encryption")]
-        if let Some(keyring) = &self.keyring {
+        if let Some(keyring) = &self.setup.keyring {
             return keyring.hide(id);
         }
         id
@@ -154,20 +162,26 @@ impl Options {
     }
 
     pub(super) fn keep(&self) -> Keep {
-        let max_body = self.replays().then_some(self.max_response_body);
-        Keep { max_body, set_cookie: self.replay_set_cookie }
+        let cookies = if self.replay_set_cookie { Cookies::Stored } else { Cookies::Dropped };
+        Keep { max_body: self.replays().then_some(self.setup.max_answer), cookies }
     }
 
-    pub(super) fn terms(&self, kind: Kind) -> Terms {
-        // A client that sends a key can retry. A browser shows whatever its last request gets.
-        let waits = kind != Kind::Key && self.replays();
-        let wait = self.wait.unwrap_or(if waits { DEFAULT_WAIT } else { Duration::ZERO });
-        let retention = if kind == Kind::Content { self.window } else { self.retention };
-        self.recovery.apply(Terms {
-            on_doubt: self.on_doubt,
-            transactional: self.transactional,
-            namespace: self.settings.namespace.clone(),
-            ..Terms::new(kind, retention, wait, self.settings.limits)
-        })
+    pub(super) fn bounds(&self) -> Bounds<'_> {
+        let default = self.max_request_body.saturating_mul(16).max(DEFAULT_BUDGET);
+        Bounds {
+            max_length: self.max_request_body,
+            max_time: self.setup.limits.max_run,
+            max_stream_pause: self.max_stream_pause,
+            budget: &self.budget,
+            max_buffered: self.max_buffered_bodies.unwrap_or(default),
+        }
+    }
+
+    /// The engine for requests with no key. A browser shows whatever its last request gets, so
+    /// their duplicates wait.
+    pub(super) fn keyless_engine(&self, kind: Kind) -> Arc<Engine> {
+        let retention = if kind == Kind::Content { self.window } else { self.setup.retention };
+        let wait = if self.replays() { DEFAULT_WAIT } else { Duration::ZERO };
+        Engine::new(Arc::clone(&self.setup.shared), self.setup.terms(kind, retention, wait))
     }
 }

@@ -6,24 +6,36 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http::request::Parts;
-use http::{HeaderMap, Request, Response};
+use http::{Request, Response};
+use tower_layer::Layer;
 use tower_service::Service;
 
-use super::identify::Submit;
-use super::layer::Inner;
-use super::recovery::describe;
-use super::{OnStoreError, OnceLayer, token};
-use crate::engine::{Caller, Recoverable, Run, Verdict};
-use crate::guard::{Handler, Refuser, SendBody, run_handler, unfinished};
-use crate::response::replay::replay;
-use crate::response::stored::Keep;
-use crate::{Attempt, Body, BoxError, RecordId, Rejection, RejectionKind, ResponseFuture};
+use super::identify::Identified;
+use super::layer::{OnceInner, OnceLayer};
+use super::options::OnStoreError;
+use super::token;
+use crate::body::SendBody;
+use crate::engine::{Caller, Claimant, Kind, Outer, Run, Subject, Verdict};
+use crate::format::Description;
+use crate::guard::{Handler, Refuser, rejection_for, run_handler};
+use crate::request::key::Keyless;
+use crate::response::replay::{add_cookies, is_double_click, replay};
+use crate::response::stored::{Keep, Stored};
+use crate::{Attempt, Body, BoxError, RecordId, Rejection, ResponseFuture};
 
 /// The service that [`OnceLayer`] makes. Refusals are responses, so its error is that of `S`.
 #[derive(Clone, Debug)]
 pub struct OnceService<S> {
-    pub(super) layer: OnceLayer,
-    pub(super) inner: S,
+    layer: OnceLayer,
+    inner: S,
+}
+
+impl<S> Layer<S> for OnceLayer {
+    type Service = OnceService<S>;
+
+    fn layer(&self, inner: S) -> OnceService<S> {
+        OnceService { layer: self.clone(), inner }
+    }
 }
 
 impl<S, In, Out> Service<Request<In>> for OnceService<S>
@@ -43,28 +55,29 @@ where
     }
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        let (mut head, body) = request.into_parts();
-        if self.layer.0.options.passes(&head) {
-            let refuser = self.layer.0.options.settings.reviewer(&head);
+        let ((mut head, body), options) = (request.into_parts(), &self.layer.0.options);
+        if options.passes(&head) {
+            if options.setup.is_transactional && options.lacks_key(&head) {
+                head.extensions.insert(Keyless);
+            }
+            let refuser = Refuser::for_unguarded(&options.http, &head);
             let request = Request::from_parts(head, Body::untouched(body));
             return ResponseFuture::untouched(self.inner.call(request), refuser);
         }
         let layer = Arc::clone(&self.layer.0);
         let mut handler = Handler::take(&mut self.inner);
-        ResponseFuture::guarded("once", &self.layer.0.shared, |caller| async move {
-            let _locks = Attempt::keep_enclosing_locks();
-            let (options, trace) = (&layer.options, &caller.trace);
-            let decision = decide(&layer, &caller, &mut handler, &mut head, body).await;
-            match decision {
+        ResponseFuture::guarded("once", &options.setup.shared, |caller| async move {
+            let (settings, trace) = (&layer.options.http, &caller.trace);
+            match decide(&layer, &caller, &mut handler, &head, body).await {
                 Ok(Decision::Run(run, keep, body)) => {
                     trace.decided("run");
-                    run_handler(&options.settings, keep, run, handler, head, body).await
+                    run_handler(settings, keep, run, handler, head, body).await
                 }
-                Ok(Decision::Unguarded(body)) => {
-                    Box::pin(unguarded(options.settings.reviewer(&head), handler, head, body)).await
+                Ok(Decision::Unguarded(bypass, body)) => {
+                    Box::pin(unguarded(&layer, bypass, handler, head, body)).await
                 }
                 Ok(Decision::Replay(response)) => Ok(response),
-                Err(rejection) => Ok(options.settings.refuse(trace, rejection, &head)),
+                Err(rejection) => Ok(Refuser::refuse_now(settings, trace, rejection, &head)),
             }
         })
     }
@@ -72,88 +85,102 @@ where
 
 enum Decision<In, Out> {
     Run(Run, Keep, Body<In>),
-    Unguarded(Body<In>),
+    /// With an attempt if the request bypasses the store, and with none if it has no key.
+    Unguarded(Option<Attempt>, Body<In>),
     Replay(Response<Body<Out>>),
 }
 
-/// Decides what becomes of a request, and leaves the [`Attempt`] of one that runs in `head`.
 async fn decide<S: Clone + Send, In: SendBody, Out>(
-    layer: &Inner,
+    layer: &OnceInner,
     caller: &Caller,
     handler: &mut Handler<S>,
-    head: &mut Parts,
+    head: &Parts,
     body: In,
 ) -> Result<Decision<In, Out>, Rejection> {
     let (submit, body) = layer.options.identify(head, body).await?;
-    let Some(Submit { kind, subject, key, path, replays }) = &submit else {
+    let Some(submit @ Identified { id, payload, origin, .. }) = &submit else {
         caller.trace.decided("pass");
-        return Ok(Decision::Unguarded(body));
+        return Ok(Decision::Unguarded(None, body));
     };
-    caller.trace.identified(subject.id);
+    caller.trace.identified(*id);
 
-    let label = layer.options.recovery.label(head);
+    let (key, label) =
+        (submit.key.as_deref(), layer.options.label.as_ref().and_then(|it| it(head)));
     let description =
-        describe(Some(head.method.as_str()), Some(path), key.as_deref(), label.as_deref());
-    let recoverable = Recoverable { description, reconciler: layer.reconciler.as_deref() };
-    let run = match layer
-        .engine(*kind)
-        .claim(subject, &recoverable, caller, &mut || handler.before_waiting())
-        .await
-    {
-        Ok(run) => Some(run),
+        Description::new(Some((head.method.as_str(), &submit.path)), key, label.as_deref());
+    let mut claimant = Claimant {
+        engine: layer.engine(submit.kind),
+        subject: Subject { id: *id, payload: *payload, origin: *origin, key, description },
+        reconciler: layer.records.reconciler.as_deref(),
+        caller,
+        outer: Outer::keeping(head.extensions.get::<Attempt>().map(|outer| &outer.0)),
+    };
+    let replayed = match claimant.claim(&mut || handler.before_waiting()).await {
+        Ok(run) => return Ok(Decision::Run(run, submit.keep, body)),
         Err(Verdict::Unavailable(error))
             if layer.options.on_store_error == OnStoreError::Bypass =>
         {
             tracing::error!(error = &error as &dyn Error, "the store failed; running unprotected");
             caller.trace.decided("bypass");
-            None
+            return Ok(Decision::Unguarded(Some(Attempt(claimant.bypass())), body));
         }
-        Err(verdict) => {
-            let replay = answer(subject.id, verdict, replays.then_some(&head.headers))?;
-            caller.trace.decided("replay");
-            return Ok(Decision::Replay(replay));
-        }
+        Err(Verdict::Done(replayed)) => replayed,
+        Err(verdict) => return Err(refusal(submit, verdict)),
     };
-    let attempt = Attempt::new(*kind, subject.id, subject.payload, key.as_deref(), run.as_ref());
-    let keep = if *replays { layer.options.keep() } else { Keep::STATUS_ONLY };
-    drop(submit);
-    head.extensions.insert(attempt);
-    Ok(match run {
-        Some(run) => Decision::Run(run, keep, body),
-        None => Decision::Unguarded(body),
-    })
+    let mut response = replay(*id, &replayed, submit.replays, &head.headers)?;
+    if is_double_click(&replayed)
+        && let Some(cookies) = Box::pin(claimant.cookies(&replayed)).await
+    {
+        add_cookies(response.headers_mut(), &cookies);
+    }
+    caller.trace.decided("replay");
+    Ok(Decision::Replay(response.map(|(data, trailers)| Body::buffered(data, trailers))))
+}
+
+fn refusal(submit: &Identified<'_>, verdict: Verdict) -> Rejection {
+    match verdict {
+        // Its fields are in another order, so it is not the same request, but it has the same id.
+        Verdict::Reused if submit.kind == Kind::Content => Rejection::not_run(None),
+        Verdict::NotIssued => token::invalid(),
+        Verdict::OtherHost(answer) => other_host(submit.id, answer.as_ref()),
+        verdict => rejection_for(submit.id, verdict),
+    }
+}
+
+fn other_host(id: RecordId, answer: Option<&Bytes>) -> Rejection {
+    tracing::warn!(
+        record_id = %id,
+        "a submit came again under another host name, and was refused: if the names are tenants, \
+         use `Scope::host().and(user)`; if they are one service, call `any_host()`"
+    );
+    match answer.and_then(Stored::decode) {
+        // The first status may be another tenant's.
+        Some(_) => Rejection::not_run(None),
+        None => Rejection::in_doubt(id),
+    }
 }
 
 async fn unguarded<S, In, Out>(
-    refuser: Refuser,
+    layer: &OnceInner,
+    bypass: Option<Attempt>,
     handler: Handler<S>,
-    head: Parts,
+    mut head: Parts,
     body: Body<In>,
 ) -> Result<Response<Body<Out>>, S::Error>
 where
     S: Service<Request<Body<In>>, Response = Response<Out>>,
 {
-    let attempt = head.extensions.get::<Attempt>().cloned();
-    let response = Attempt::around(attempt, handler.call(Request::from_parts(head, body))).await?;
+    if layer.options.setup.is_transactional {
+        head.extensions.insert(Keyless);
+    }
+    if let Some(attempt) = &bypass {
+        head.extensions.insert(attempt.clone());
+    }
+    let refuser = Refuser::for_unguarded(&layer.options.http, &head);
+    let call = handler.call(Request::from_parts(head, body));
+    let response = match bypass {
+        Some(Attempt(context)) => context.around(call).await?,
+        None => call.await?,
+    };
     Ok(refuser.review(response.map(Body::untouched)))
-}
-
-/// `request` is `None` where a duplicate gets no replay.
-fn answer<B>(
-    id: RecordId,
-    verdict: Verdict,
-    request: Option<&HeaderMap>,
-) -> Result<Response<Body<B>>, Rejection> {
-    Err(match verdict {
-        Verdict::Done(answer) => {
-            return replay(id, &answer, request);
-        }
-        Verdict::Reused => Rejection::new(
-            RejectionKind::KeyReused,
-            "This key or form was already used for a different request.",
-        ),
-        Verdict::NotIssued => token::invalid(),
-        Verdict::Unavailable(error) | Verdict::Withheld(error) => Rejection::unavailable(error),
-        verdict => unfinished(id, &verdict),
-    })
 }

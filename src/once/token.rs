@@ -6,8 +6,6 @@ use std::fmt;
 use bytes::Bytes;
 use http::request::Parts;
 
-use super::OnceLayer;
-use crate::engine::Kind;
 use crate::request::{only, payload};
 use crate::{Rejection, RejectionKind};
 
@@ -18,6 +16,10 @@ pub struct Token(String);
 impl Token {
     /// The name of the form field that brings a token back.
     pub const FIELD: &'static str = "_once";
+
+    pub(super) fn random() -> Self {
+        Self(hex::encode(rand::random::<[u8; 16]>()))
+    }
 
     /// The token's text.
     pub fn as_str(&self) -> &str {
@@ -34,25 +36,6 @@ impl fmt::Display for Token {
 impl fmt::Debug for Token {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Token").finish_non_exhaustive()
-    }
-}
-
-impl OnceLayer {
-    /// Stores a new token for the user that the layer's scope finds in `head`.
-    ///
-    /// It lets one submit through a layer with [`Identity::Token`](super::Identity::Token) and the
-    /// same store, namespace and scope. A user can hold many, one for each tab.
-    ///
-    /// # Errors
-    ///
-    /// `scope-missing` or `store-unavailable`. With axum the rejection is a response.
-    pub async fn issue_token(&self, head: &Parts) -> Result<Token, Rejection> {
-        let options = &self.0.options;
-        let token = Token(hex::encode(rand::random::<[u8; 16]>()));
-        let user = options.settings.scope.find(head)?;
-        let id = user.record_id(&options.settings.namespace, Kind::Token, &[token.0.as_bytes()]);
-        let issued = self.0.engine(Kind::Token).issue(id, options.token_lifetime).await;
-        issued.map(|()| token).map_err(Rejection::unavailable)
     }
 }
 

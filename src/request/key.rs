@@ -9,7 +9,19 @@ use super::only;
 use crate::response::{Rejection, RejectionKind};
 
 pub(crate) const DEFAULT_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
+/// Many payment clients send the second of these, and their retries must be recognised too.
+pub(crate) static HEADERS: [HeaderName; 2] =
+    [DEFAULT_HEADER, HeaderName::from_static("x-idempotency-key")];
 const MAX_LENGTH: usize = 255;
+
+/// Marks a request that a transactional layer let pass only because it has no key.
+#[derive(Clone)]
+pub(crate) struct Keyless;
+
+/// The header to take the key from, unless the layer names one.
+pub(crate) fn header_in(headers: &HeaderMap) -> &'static HeaderName {
+    &HEADERS[usize::from(!headers.contains_key(&HEADERS[0]))]
+}
 
 pub(crate) fn from_header<'a>(
     headers: &'a HeaderMap,
@@ -27,7 +39,7 @@ pub(crate) fn from_text(value: &str) -> Result<Cow<'_, str>, Rejection> {
 
 /// A bare value, or the text of a Structured Field string.
 fn unquote(value: &[u8]) -> Option<Cow<'_, str>> {
-    let text = str::from_utf8(value).ok()?.trim_ascii();
+    let text = first_of_equal_lines(str::from_utf8(value).ok()?.trim_ascii());
     if !text.starts_with('"') {
         return Some(text.into());
     }
@@ -37,10 +49,29 @@ fn unquote(value: &[u8]) -> Option<Cow<'_, str>> {
     }
 }
 
+/// A proxy may join equal header lines with commas. A key may hold commas too, so each is tried.
+fn first_of_equal_lines(text: &str) -> &str {
+    let repeats = |line: &&str| {
+        let mut rest = text.strip_prefix(line);
+        while let Some(next) = rest.and_then(|rest| rest.trim_ascii_start().strip_prefix(',')) {
+            rest = next.trim_ascii_start().strip_prefix(line);
+        }
+        !line.is_empty() && rest == Some("")
+    };
+    // Quoting can double a key's length.
+    let ends =
+        text.match_indices(',').map(|(end, _)| end).take_while(|end| *end <= 2 * MAX_LENGTH + 2);
+    ends.map(|end| text[..end].trim_ascii_end()).find(repeats).unwrap_or(text)
+}
+
 pub(crate) fn check(key: Cow<'_, str>) -> Result<Cow<'_, str>, Rejection> {
     // With no early exit, the compiler checks many bytes at a time.
     let printable = key.bytes().fold(true, |all, byte| all & matches!(byte, b' '..=b'~'));
     if printable && (1..=MAX_LENGTH).contains(&key.len()) { Ok(key) } else { Err(malformed()) }
+}
+
+pub(crate) fn missing() -> Rejection {
+    Rejection::new(RejectionKind::KeyMissing, "This request needs an idempotency key.")
 }
 
 fn malformed() -> Rejection {

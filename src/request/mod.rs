@@ -2,7 +2,9 @@
 
 mod budget;
 pub(crate) mod buffer;
+pub(crate) mod host;
 pub(crate) mod key;
+mod only;
 pub(crate) mod payload;
 pub(crate) mod route;
 mod scope;
@@ -10,6 +12,7 @@ mod scope;
 use http::request::Parts;
 
 pub(crate) use self::budget::Budget;
+pub(crate) use self::only::{Ambiguous, only};
 pub use self::scope::Scope;
 pub(crate) use self::scope::User;
 
@@ -21,14 +24,3 @@ pub(crate) fn full_path(head: &Parts) -> &str {
     }
     head.uri.path()
 }
-
-/// The one value among `values`. A repeat is harmless, but two that differ are ambiguous.
-pub(crate) fn only<T: PartialEq>(
-    values: impl IntoIterator<Item = T>,
-) -> Result<Option<T>, Ambiguous> {
-    let mut values = values.into_iter();
-    let first = values.next();
-    if values.all(|other| first.as_ref() == Some(&other)) { Ok(first) } else { Err(Ambiguous) }
-}
-
-pub(crate) struct Ambiguous;

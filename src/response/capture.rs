@@ -11,13 +11,14 @@ use http::header::CONTENT_LENGTH;
 use http::response::Parts;
 use tokio::task::coop;
 
+use super::grpc;
+use super::judge::Judge;
 use super::pipe::{self, End, Piece, Receiver, Sender};
 use super::stored::{Draft, Keep};
 use super::web::Frames;
-use super::{Judge, Ruling, grpc};
 use crate::BoxError;
 use crate::body::Chunks;
-use crate::engine::{Answer, Ending, Run};
+use crate::engine::{Report, Ruling};
 
 /// A body this small is read in place even if it is not kept, which saves a task.
 const MIN_READ_AHEAD: usize = 1 << 16;
@@ -37,27 +38,6 @@ pub(crate) struct Capture<B> {
     judge: Judge,
     /// For gRPC-Web, where the head has left the outcome open.
     frames: Option<Box<Frames>>,
-}
-
-/// What a body that was read to its end, or as far as it will be, means for the record.
-pub(crate) struct Conclusion {
-    pub(crate) ruling: Ruling,
-    pub(crate) answer: Answer,
-    is_stated: bool,
-}
-
-impl Conclusion {
-    pub(crate) fn into_ending(self, run: &Run) -> Ending {
-        match self.ruling {
-            Ruling::TookEffect | Ruling::FinalRefusal => Ending::Done(self.answer),
-            // It may be another service's status, passed on after the effect.
-            Ruling::Refused | Ruling::Failed if !self.is_stated && run.has_effect_begun() => {
-                Ending::Unknown
-            }
-            Ruling::Refused | Ruling::Failed => Ending::Failed,
-            Ruling::Unknown => Ending::Unknown,
-        }
-    }
 }
 
 impl<B> Capture<B>
@@ -157,14 +137,20 @@ where
         }
     }
 
-    /// The conclusion for a body that goes on past what can be held, if the head gives one.
-    pub(crate) fn conclude_early(&self, head: &Parts) -> Option<Conclusion> {
-        let answer = Draft::new(head, Keep::STATUS_ONLY, 0).status_only();
-        Some(Conclusion { ruling: self.judge.by_head?, answer, is_stated: self.judge.is_stated })
+    /// The report for a response that the client will not get. Only a stated doubt still holds.
+    pub(crate) fn broken(&self) -> Report {
+        let is_stated = self.judge.is_stated && self.judge.by_head == Some(Ruling::Unknown);
+        Report { is_stated, ..Report::unknown() }
     }
 
-    /// The conclusion, and the bytes that the client has yet to get.
-    pub(crate) fn conclude(mut self, end: &End) -> (Conclusion, Bytes) {
+    /// The report for a body that goes on past what can be held, if the head gives one.
+    pub(crate) fn conclude_early(&self, head: &Parts) -> Option<Report> {
+        let answer = Draft::new(head, Keep::STATUS_ONLY, 0).status_only();
+        Some(Report { ruling: self.judge.by_head?, answer, is_stated: self.judge.is_stated })
+    }
+
+    /// The report, and the bytes that the client has yet to get.
+    pub(crate) fn conclude(mut self, end: &End) -> (Report, Bytes) {
         let unsent = self.unsent.take();
         let cut_short = self.declared.is_some_and(|declared| self.length < declared);
         let trailers = match end {
@@ -186,13 +172,9 @@ where
         };
         let status = trailers.and_then(grpc::status);
         let ruling = match &self.frames {
-            // A whole body whose trailers cannot be read, as when it is compressed, is a success.
-            Some(frames) => {
-                let assumed = matches!(end, End::Complete(_)).then_some(grpc::OK);
-                self.judge.rule(frames.status().or(status).or(assumed), frames.had_message)
-            }
+            Some(frames) => self.judge.rule(frames.status().or(status), frames.had_message),
             None => self.judge.rule(status, self.length > 0),
         };
-        (Conclusion { ruling, answer, is_stated: self.judge.is_stated }, unsent)
+        (Report { ruling, answer, is_stated: self.judge.is_stated }, unsent)
     }
 }

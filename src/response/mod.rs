@@ -2,6 +2,7 @@
 
 pub(crate) mod capture;
 pub(crate) mod grpc;
+mod judge;
 mod outcome;
 pub(crate) mod pipe;
 mod rejection;
@@ -9,6 +10,6 @@ pub(crate) mod replay;
 pub(crate) mod stored;
 mod web;
 
+pub(crate) use judge::Judge;
 pub use outcome::Outcome;
-pub(crate) use outcome::{Judge, Ruling};
 pub use rejection::{Rejection, RejectionKind};

@@ -1,11 +1,4 @@
-//! How a run ended, judged by its response.
-
-use http::StatusCode;
-use http::header::RETRY_AFTER;
-use http::response::Parts;
-
-use super::{Rejection, RejectionKind, grpc};
-use crate::engine::Run;
+//! What a handler can say of its run.
 
 /// How a run ended, and so what its duplicates get.
 ///
@@ -17,130 +10,10 @@ pub enum Outcome {
     /// Duplicates get this response. By default any status below 400 and, for a request with a
     /// key, the final refusals 402, 409, 410 and 422.
     Done,
-    /// It had no effect, so the next duplicate runs. By default any other 4xx but 408 and 499; 501
-    /// and 503. After [`effect_begins`](crate::Attempt::effect_begins), only if it is stated.
+    /// It had no effect, so the next duplicate runs. By default any other 4xx but 408 and 499, and
+    /// 501. After [`effect_begins`](crate::Attempt::effect_begins), only if it is stated.
     Failed,
-    /// It may have taken effect. By default 408, 499 and any other 5xx, since they can follow a
-    /// payment that went through.
+    /// It may have taken effect. By default 408, 499 and any other 5xx, 503 included, since they
+    /// can follow a payment that went through.
     Unknown,
-}
-
-/// An [`Outcome`] that tells the kinds of `Done` and `Failed` apart, as transactions and steps must.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Ruling {
-    TookEffect,
-    FinalRefusal,
-    /// The handler's own refusal, which a corrected request may get past.
-    Refused,
-    Failed,
-    Unknown,
-}
-
-/// Holds what the head says until the body has ended, since gRPC's status can follow it.
-#[derive(Clone, Copy)]
-pub(crate) struct Judge {
-    pub(super) by_head: Option<Ruling>,
-    /// What a refusal that a retry would only meet again counts as.
-    refusal: Ruling,
-    /// The program has said so, and it is not a guess from a status.
-    pub(super) is_stated: bool,
-    /// It is another service's `in-flight`, so the effect is under way there.
-    is_under_way: bool,
-}
-
-impl Judge {
-    /// `classified` is what `classify` said, if the response states no outcome.
-    pub(crate) fn new(
-        head: &Parts,
-        classified: Option<Outcome>,
-        keeps_refusals: bool,
-        finals: &[u16],
-    ) -> Self {
-        // Another service's `in-flight` or `busy`, passed on by the handler, is not final.
-        let relayed = head.headers.get(Rejection::CODE_HEADER);
-        let invites_retry = relayed.is_some() && head.headers.contains_key(RETRY_AFTER);
-        let passes = head.status == StatusCode::CONFLICT && invites_retry;
-        let refusal = match (passes, keeps_refusals) {
-            (true, _) => Ruling::Failed,
-            (false, true) => Ruling::FinalRefusal,
-            (false, false) => Ruling::Refused,
-        };
-        let by_status = || match head.status {
-            // The other service's `on_reject` can give its refusals any status.
-            _ if relayed.is_some_and(|code| code == RejectionKind::InDoubt.code()) => {
-                Some(Ruling::Unknown)
-            }
-            StatusCode::OK if grpc::is_grpc(&head.headers) => {
-                grpc::status(&head.headers).map(|code| by_grpc_status(code, refusal))
-            }
-            status if invites_retry && status.as_u16() < 400 => Some(Ruling::Unknown),
-            status => Some(by_http_status(status, refusal, finals)),
-        };
-        let stated = head.extensions.get::<Outcome>().copied();
-        // A layer's refusal states an outcome too, but knows nothing of what the handler did.
-        let is_handlers = || head.extensions.get::<Rejection>().is_none();
-        let by_head = match stated.or(classified) {
-            Some(Outcome::Done) => Some(Ruling::TookEffect),
-            Some(Outcome::Failed) => Some(match by_status() {
-                Some(Ruling::FinalRefusal | Ruling::Refused) if is_handlers() => Ruling::Refused,
-                _ => Ruling::Failed,
-            }),
-            Some(Outcome::Unknown) => Some(Ruling::Unknown),
-            None => by_status(),
-        };
-        let is_stated = (stated.is_some() && is_handlers()) || classified == Some(Outcome::Unknown);
-        let is_under_way =
-            relayed.is_some_and(|code| code == RejectionKind::InFlight.code()) && is_handlers();
-        Self { by_head, refusal, is_stated, is_under_way }
-    }
-
-    /// Tells the run what holds however the body ends.
-    pub(crate) fn tell(self, run: &Run) {
-        if self.is_stated && self.by_head == Some(Ruling::Unknown) {
-            run.note_effect();
-        }
-        if self.is_under_way {
-            run.fix_payload();
-        }
-    }
-
-    pub(super) fn rule(self, grpc_status: Option<u8>, had_data: bool) -> Ruling {
-        self.by_head.unwrap_or_else(|| match grpc_status {
-            Some(grpc::OK) => Ruling::TookEffect,
-            // These two are how servers report a successful reply that was too large to send.
-            None | Some(grpc::OUT_OF_RANGE | grpc::RESOURCE_EXHAUSTED) => Ruling::Unknown,
-            // An error after messages comes in the middle of the work.
-            Some(_) if had_data => Ruling::Unknown,
-            Some(code) => by_grpc_status(code, self.refusal),
-        })
-    }
-}
-
-fn by_http_status(status: StatusCode, refusal: Ruling, finals: &[u16]) -> Ruling {
-    match status.as_u16() {
-        ..400 => Ruling::TookEffect,
-        status if finals.contains(&status) => refusal,
-        // The client left, or a proxy gave up, which says nothing of the effect.
-        408 | 499 => Ruling::Unknown,
-        429 | 501 | 503 => Ruling::Failed,
-        400..=498 => Ruling::Refused,
-        _ => Ruling::Unknown,
-    }
-}
-
-fn by_grpc_status(code: u8, refusal: Ruling) -> Ruling {
-    match code {
-        grpc::OK => Ruling::TookEffect,
-        grpc::ALREADY_EXISTS | grpc::FAILED_PRECONDITION => refusal,
-        grpc::INVALID_ARGUMENT
-        | grpc::NOT_FOUND
-        | grpc::PERMISSION_DENIED
-        | grpc::UNAUTHENTICATED => Ruling::Refused,
-        grpc::RESOURCE_EXHAUSTED
-        | grpc::ABORTED
-        | grpc::OUT_OF_RANGE
-        | grpc::UNIMPLEMENTED
-        | grpc::UNAVAILABLE => Ruling::Failed,
-        _ => Ruling::Unknown,
-    }
 }

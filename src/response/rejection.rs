@@ -10,7 +10,8 @@ use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderName, HeaderValue, Response, StatusCode};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 
-use super::{Outcome, grpc};
+use super::grpc;
+use super::outcome::Outcome;
 use crate::{BoxError, RecordId};
 
 /// Why a request was refused.
@@ -29,7 +30,7 @@ pub enum RejectionKind {
     ScopeMissing,
     /// 409: the first request is still running.
     InFlight,
-    /// 409: the first request is done, and its response is not to be had.
+    /// 409: this request did not run, and the response of the first one is not sent again.
     Duplicate,
     /// 409: the user's lock is held.
     Busy,
@@ -41,7 +42,7 @@ pub enum RejectionKind {
     CoolingDown,
     /// 500: a run may have taken effect.
     InDoubt,
-    /// 500: the layers are set up wrongly. The log names the cure.
+    /// 500: the layers are set up wrongly. The log says what to change.
     Misconfigured,
     /// 503: the store is down, slow or full. A retry is safe.
     StoreUnavailable,
@@ -114,10 +115,24 @@ impl Rejection {
         Self { first_status: Some(first_status), ..Self::new(RejectionKind::Duplicate, detail) }
     }
 
+    /// For a repeat that may be a request of its own, so the first response could mislead.
+    pub(crate) fn not_run(first_status: Option<StatusCode>) -> Self {
+        let detail = "This request did not run, because one just like it was already processed.";
+        Self { first_status, ..Self::new(RejectionKind::Duplicate, detail) }
+    }
+
+    pub(crate) fn busy() -> Self {
+        Self::new(RejectionKind::Busy, "Another request of yours is being processed.")
+    }
+
     pub(crate) fn in_doubt(id: RecordId) -> Self {
         tracing::warn!(record_id = %id, "refused a request that is in doubt; `resolve` settles it");
+        Self { record_id: Some(id), ..Self::may_have_taken_effect() }
+    }
+
+    pub(crate) fn may_have_taken_effect() -> Self {
         let detail = "This request may have taken effect. Check before you send it as a new one.";
-        Self { record_id: Some(id), ..Self::new(RejectionKind::InDoubt, detail) }
+        Self::new(RejectionKind::InDoubt, detail)
     }
 
     /// A doubt that can settle itself.
@@ -131,8 +146,8 @@ impl Rejection {
         Self::new(RejectionKind::CoolingDown, detail).retry_in(time_left)
     }
 
-    pub(crate) fn misconfigured(cure: &str) -> Self {
-        tracing::error!("{cure}");
+    pub(crate) fn misconfigured(fix: &str) -> Self {
+        tracing::error!("{fix}");
         Self::new(RejectionKind::Misconfigured, "The server is set up wrongly; its log says how.")
     }
 

@@ -1,14 +1,19 @@
 //! Answering a duplicate with the stored response.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
 use http::{HeaderMap, HeaderName, HeaderValue, Response};
 use sfv::{BareItem, List, ListEntry, Parser};
 
-use super::Rejection;
-use super::stored::Stored;
-use crate::{Body, RecordId};
+use super::rejection::Rejection;
+use super::stored::{Stored, is_redirect, take_fields};
+use crate::RecordId;
+use crate::engine::Replay;
 
+/// A fast handler can finish between the two clicks of a double click.
+const DOUBLE_CLICK: Duration = Duration::from_secs(1);
 const REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
 /// Each field that names a response's compression, with the request's field that must allow it.
 static CODINGS: [(HeaderName, HeaderName); 2] = [
@@ -16,23 +21,49 @@ static CODINGS: [(HeaderName, HeaderName); 2] = [
     (HeaderName::from_static("grpc-encoding"), HeaderName::from_static("grpc-accept-encoding")),
 ];
 
-/// `request` is `None` where duplicates are rejected instead.
-pub(crate) fn replay<B>(
+/// Which repeats of a finished submit get its response.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Replays {
+    Never,
+    /// With no key, a later repeat may be meant, as in add, remove, add. A replay would then report
+    /// a success that did not happen.
+    DoubleClicks,
+    Always,
+}
+
+pub(crate) fn is_double_click(replay: &Replay) -> bool {
+    replay.overlapped || replay.age.is_some_and(|age| age < DOUBLE_CLICK)
+}
+
+/// The response's body is its data and its trailers.
+pub(crate) fn replay(
     id: RecordId,
-    answer: &Bytes,
-    request: Option<&HeaderMap>,
-) -> Result<Response<Body<B>>, Rejection> {
+    replay: &Replay,
+    replays: Replays,
+    request: &HeaderMap,
+) -> Result<Response<(Bytes, Option<HeaderMap>)>, Rejection> {
     let Stored { status, content } =
-        Stored::decode(answer).ok_or_else(|| Rejection::in_doubt(id))?;
-    let mut content = content
-        .filter(|content| request.is_some_and(|request| can_read(request, &content.headers)))
-        .ok_or_else(|| Rejection::duplicate(status))?;
+        Stored::decode(&replay.answer).ok_or_else(|| Rejection::in_doubt(id))?;
+    let is_same_submit = replay.overlapped || (is_redirect(status) && is_double_click(replay));
+    let content = match replays {
+        Replays::Never => return Err(Rejection::not_run(Some(status))),
+        Replays::DoubleClicks if !is_same_submit => return Err(Rejection::not_run(Some(status))),
+        _ => content.filter(|content| can_read(request, &content.headers)),
+    };
+    let mut content = content.ok_or_else(|| Rejection::duplicate(status))?;
     // Fails only for a map that is already as large as a map can be.
     let _ = content.headers.try_insert(REPLAYED, HeaderValue::from_static("true"));
-    let mut response = Response::new(Body::buffered(content.body, content.trailers));
+    let mut response = Response::new((content.body, content.trailers));
     *response.status_mut() = status;
     *response.headers_mut() = content.headers;
     Ok(response)
+}
+
+/// Adds the cookies that a run has put aside.
+pub(crate) fn add_cookies(headers: &mut HeaderMap, cookies: &Bytes) {
+    for (name, value) in &take_fields(cookies, cookies).unwrap_or_default().0 {
+        let _ = headers.try_append(name, value.clone());
+    }
 }
 
 fn can_read(request: &HeaderMap, response: &HeaderMap) -> bool {

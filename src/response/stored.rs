@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use crate::engine::Answer;
 
-const STATUS_LENGTH: usize = 2;
+pub(crate) const STATUS_LENGTH: usize = 2;
 /// Ends a list of fields: a name of no length.
 const END_OF_FIELDS: u8 = 0;
 
@@ -50,16 +50,27 @@ impl axum::response::IntoResponseParts for DoNotStore {
 pub(crate) struct Keep {
     /// `None` keeps the status alone.
     pub(crate) max_body: Option<usize>,
-    pub(crate) set_cookie: bool,
+    pub(crate) cookies: Cookies,
+}
+
+/// What becomes of `Set-Cookie`, which often holds a credential.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cookies {
+    Dropped,
+    /// Kept apart from the answer for a few seconds, for the second request of a double click.
+    Aside,
+    Stored,
 }
 
 impl Keep {
-    pub(crate) const STATUS_ONLY: Self = Self { max_body: None, set_cookie: false };
+    pub(crate) const STATUS_ONLY: Self = Self { max_body: None, cookies: Cookies::Dropped };
 }
 
 /// An answer that has its head, and waits for the rest.
 pub(crate) struct Draft {
     bytes: Vec<u8>,
+    cookies: Vec<u8>,
+    is_redirect: bool,
     keep: Keep,
 }
 
@@ -70,11 +81,17 @@ impl Draft {
         let room = keep.max_body.map_or(0, |_| 128 + expected_body.min(4096) as usize);
         let mut bytes = Vec::with_capacity(STATUS_LENGTH + room);
         bytes.extend(head.status.as_u16().to_be_bytes());
-        let mut draft = Self { bytes, keep };
+        let mut draft =
+            Self { bytes, cookies: Vec::new(), is_redirect: is_redirect(head.status), keep };
         if keep.max_body.is_some() {
             draft.push_fields(&head.headers);
         }
         draft
+    }
+
+    /// A job's value is stored as the body of a bare 200, so that there is one stored format.
+    pub(crate) fn of_value(keep: Keep) -> Self {
+        Self::new(&http::Response::new(()).into_parts().0, keep, 0)
     }
 
     fn push_fields(&mut self, fields: &HeaderMap) {
@@ -85,14 +102,15 @@ impl Draft {
             options.any(|option| option.trim_ascii().eq_ignore_ascii_case(name.as_ref()))
         };
         for (name, value) in fields {
-            let kept = if name == SET_COOKIE { self.keep.set_cookie } else { !is_transient(name) };
-            if kept && !listed(name) {
-                // Writing to a vector cannot fail.
-                let _ = postcard::to_io(
-                    &(name.as_str(), serde_bytes::Bytes::new(value.as_bytes())),
-                    &mut self.bytes,
-                );
-            }
+            let place = match self.keep.cookies {
+                _ if is_transient(name) || listed(name) => continue,
+                Cookies::Dropped if name == SET_COOKIE => continue,
+                Cookies::Aside if name == SET_COOKIE => &mut self.cookies,
+                _ => &mut self.bytes,
+            };
+            // Writing to a vector cannot fail.
+            let _ =
+                postcard::to_io(&(name.as_str(), serde_bytes::Bytes::new(value.as_bytes())), place);
         }
         self.bytes.push(END_OF_FIELDS);
     }
@@ -110,13 +128,22 @@ impl Draft {
             None => self.bytes.push(END_OF_FIELDS),
         }
         self.bytes.extend_from_slice(body);
-        Answer { bytes: self.bytes, brief: STATUS_LENGTH }
+        if !self.cookies.is_empty() {
+            self.cookies.push(END_OF_FIELDS);
+        }
+        let depends_on_age = self.is_redirect || !self.cookies.is_empty();
+        Answer { bytes: self.bytes, brief: STATUS_LENGTH, cookies: self.cookies, depends_on_age }
     }
 
     pub(crate) fn status_only(mut self) -> Answer {
         self.bytes.truncate(STATUS_LENGTH);
-        Answer { bytes: self.bytes, brief: STATUS_LENGTH }
+        Answer { bytes: self.bytes, brief: STATUS_LENGTH, ..Answer::default() }
     }
+}
+
+/// What a form's handler answers. The browser then loads the true state, whatever was replayed.
+pub(super) fn is_redirect(status: StatusCode) -> bool {
+    matches!(status, StatusCode::FOUND | StatusCode::SEE_OTHER)
 }
 
 /// The date, and the fields that describe one connection and not the response.
@@ -147,11 +174,6 @@ pub(crate) struct Content {
 }
 
 impl Stored {
-    /// How much of `answer` is its status, if it reads.
-    pub(crate) fn status_length(answer: &Bytes) -> Option<usize> {
-        Self::decode(answer).map(|_| STATUS_LENGTH)
-    }
-
     /// The values and the body share `answer`'s buffer.
     pub(crate) fn decode(answer: &Bytes) -> Option<Self> {
         let (status, rest) = answer.split_first_chunk()?;
@@ -169,7 +191,7 @@ impl Stored {
     }
 }
 
-fn take_fields<'a>(answer: &Bytes, mut rest: &'a [u8]) -> Option<(HeaderMap, &'a [u8])> {
+pub(super) fn take_fields<'a>(answer: &Bytes, mut rest: &'a [u8]) -> Option<(HeaderMap, &'a [u8])> {
     let mut fields = HeaderMap::new();
     while *rest.first()? != END_OF_FIELDS {
         let ((name, value), after): ((&[u8], &[u8]), _) = postcard::take_from_bytes(rest).ok()?;
@@ -194,7 +216,7 @@ mod tests {
             http::Response::builder().status(201).header("a", &b"\xff"[..]).header("a", "2");
         let (head, ()) = response.body(()).unwrap().into_parts();
         let trailers = HeaderMap::from_iter([("t".parse().unwrap(), "ok".parse().unwrap())]);
-        let draft = || Draft::new(&head, Keep { max_body: Some(4), set_cookie: false }, 4);
+        let draft = || Draft::new(&head, Keep { max_body: Some(4), cookies: Cookies::Dropped }, 4);
         assert_eq!(draft().whole(b"body", Some(&trailers)).bytes, VERSION_ONE);
         assert_eq!(draft().whole(b"body!", None).bytes, b"\x00\xc9");
 

@@ -86,39 +86,56 @@ pub struct Write {
     /// other writes record work that has already begun. A step's opening and the end of a run with
     /// steps count as claims, since they must be as durable.
     pub is_claim: bool,
-    /// Whether a run under way relies on the write. It is durable, but not the first to refuse.
-    pub(crate) upholds_run: bool,
-    /// Whether a crash of the store may lose the write: true of a transactional run's claim,
-    /// since its commit checks the owner.
-    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
-    pub(crate) is_provisional: bool,
+    pub(crate) role: Role,
     /// The value may be cut to this length when room is short, which drops a stored response.
     pub(crate) brief: usize,
+}
+
+/// What depends on a write, which says how durable it must be and when to refuse it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// A run starts if it lands. It is durable, and the first to refuse when room is short.
+    Claim,
+    /// A transactional run's claim. A crash of the store may lose it, since the commit checks the
+    /// owner.
+    ProvisionalClaim,
+    /// A step's opening, or the end of a run with steps. It is as durable as a claim.
+    Checkpoint,
+    /// A lease's renewal. A primary that is cut off must not confirm it.
+    Renewal,
+    /// Any other record of work that has begun.
+    Routine,
 }
 
 impl Write {
     /// A write that starts new work.
     pub fn claim(id: RecordId, value: Bytes, ttl: Duration) -> Self {
-        Self { is_claim: true, ..Self::new(id, value, ttl) }
+        Self::new(id, value, ttl).with_role(Role::Claim)
     }
 
     /// A write that is not a claim. `ttl` is rounded up to whole milliseconds.
     pub fn new(id: RecordId, value: Bytes, ttl: Duration) -> Self {
         let ttl = Duration::from_millis(millis(ttl));
-        Self {
-            id,
-            brief: value.len(),
-            value,
-            ttl,
-            is_claim: false,
-            upholds_run: false,
-            is_provisional: false,
-        }
+        Self { id, brief: value.len(), value, ttl, is_claim: false, role: Role::Routine }
+    }
+
+    pub(crate) fn with_role(self, role: Role) -> Self {
+        Self { role, is_claim: !matches!(role, Role::Renewal | Role::Routine), ..self }
     }
 
     /// Whether it is refused first when room is short.
     pub(crate) fn starts_run(&self) -> bool {
-        self.is_claim && !self.upholds_run
+        matches!(self.role, Role::Claim | Role::ProvisionalClaim)
+    }
+
+    /// Whether replicas must confirm it, where the store asks them to.
+    pub(crate) fn is_durable(&self) -> bool {
+        self.role != Role::Routine
+    }
+
+    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+    pub(crate) fn is_provisional(&self) -> bool {
+        self.role == Role::ProvisionalClaim
     }
 }
 

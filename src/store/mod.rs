@@ -3,6 +3,8 @@
 #[cfg(feature = "testing")]
 pub mod conformance;
 mod contract;
+#[cfg(feature = "encryption")]
+pub(crate) mod encrypted;
 mod error;
 pub(crate) mod id;
 mod lock_store;
@@ -15,8 +17,8 @@ mod scan;
 mod sql;
 pub(crate) mod transaction;
 
-pub(crate) use contract::millis;
 pub use contract::{Entry, Store, StoreFuture, Write, Written};
+pub(crate) use contract::{Role, millis};
 pub use error::{StoreError, StoreErrorKind};
 pub use lock_store::LockStore;
 #[doc(hidden)]

@@ -12,7 +12,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-use super::{StoreError, StoreFuture, Write, Written};
+use super::{StoreError, StoreErrorKind, StoreFuture, Write, Written};
 use crate::RecordId;
 
 /// A store's transactions, in a form that [`Store`](super::Store) can return.
@@ -105,6 +105,10 @@ pub(crate) enum TransactionError {
 }
 
 impl TransactionError {
+    pub(crate) fn refused(message: &'static str) -> Self {
+        Self::Store(StoreError::new(StoreErrorKind::Refused, message))
+    }
+
     pub(crate) fn into_cause(self) -> StoreError {
         let (Self::Store(cause) | Self::Rejected(cause) | Self::EndedEarly(cause)) = self;
         cause

@@ -1,4 +1,4 @@
-//! An attempt in a chosen state, for calling a handler directly.
+//! An attempt or a doubt in a chosen state, for calling a handler or a reconciler directly.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -6,12 +6,14 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::TestError;
-use crate::Attempt;
+use super::error::TestError;
+use crate::engine::machine::MAX_STEP_NAME;
 use crate::engine::testing::{Past, TestSubmit};
+use crate::engine::{Context, Found, Mode};
+use crate::format::Description;
 use crate::store::{MemoryStore, Store};
+use crate::{Attempt, Doubt};
 
-const MAX_NAME: usize = 128;
 const MAX_STEPS: usize = 64;
 const MAX_VALUES: usize = 64 << 10;
 
@@ -108,9 +110,102 @@ impl TestAttempt {
     ///
     /// If no real submit could have these steps, or the store fails.
     pub async fn build(self) -> Result<Attempt, TestError> {
+        Ok(Attempt(self.run(Mode::Steps, None, None).await?.0))
+    }
+
+    async fn run(
+        self,
+        mode: Mode,
+        route: Option<(&str, &str)>,
+        label: Option<&str>,
+    ) -> Result<(Context, Found), TestError> {
         self.mistake.map_or_else(|| check(&self.past), Err)?;
         let store = self.store.unwrap_or_else(|| Arc::new(MemoryStore::new()));
-        Ok(TestSubmit::new(store, self.key).attempt(self.past, self.is_lease_lost).await?)
+        let description = Description::new(route, self.key.as_deref(), label);
+        let submit = TestSubmit::new(store, self.key.clone(), mode);
+        Ok(submit.run_after(self.past, &description, self.is_lease_lost).await?)
+    }
+}
+
+/// Makes a [`Doubt`] for a reconciler's unit test, with no layer and no crash.
+///
+/// The doubt's steps run, as they do in the reconciler of a resumable layer whose grace has passed.
+///
+/// ```
+/// use tower_once::testing::TestDoubt;
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), tower_once::BoxError> {
+/// let plain = TestDoubt::request("POST", "/charges").key("k1").build().await?;
+/// assert!(plain.downstream_id().is_some());
+///
+/// let payment = TestDoubt::request("POST", "/payments").finished_step("reserve", &7);
+/// let doubt = payment.open_step("charge").build().await?;
+/// assert_eq!(doubt.steps().get("reserve")?, Some(7));
+/// assert_eq!(doubt.steps().open().as_deref(), Some("charge"));
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Debug)]
+#[must_use]
+pub struct TestDoubt {
+    attempt: TestAttempt,
+    route: Option<(String, String)>,
+    label: Option<String>,
+    mode: Mode,
+}
+
+impl TestDoubt {
+    /// The doubt that a crash left of a request with this method and path.
+    pub fn request(method: impl AsRef<str>, path: &str) -> Self {
+        Self { route: Some((method.as_ref().to_owned(), path.to_owned())), ..Self::job() }
+    }
+
+    /// The doubt that a crash left of a job.
+    pub fn job() -> Self {
+        let attempt = TestAttempt::new().earlier_run_in_doubt();
+        Self { attempt, route: None, label: None, mode: Mode::Plain }
+    }
+
+    /// The client's or the job's key. A [`TestAttempt`] with the same key has the same downstream ids.
+    pub fn key(self, key: &str) -> Self {
+        Self { attempt: self.attempt.key(key), ..self }
+    }
+
+    /// What the layer's `label` function found.
+    pub fn label(self, label: &str) -> Self {
+        Self { label: Some(label.to_owned()), ..self }
+    }
+
+    /// The submit is resumable, even if it has recorded no step. Any step implies this.
+    pub fn resumable(self) -> Self {
+        Self { mode: Mode::Steps, ..self }
+    }
+
+    /// The run finished this step with `value`.
+    pub fn finished_step<T: Serialize + ?Sized>(self, name: &str, value: &T) -> Self {
+        Self { attempt: self.attempt.finished_step(name, value), ..self }.resumable()
+    }
+
+    /// The run crashed inside this step, which may have taken effect.
+    pub fn open_step(self, name: &str) -> Self {
+        Self { attempt: self.attempt.open_step(name), ..self }.resumable()
+    }
+
+    /// Keeps the record in `store`, as [`TestAttempt::store`] does. Transaction steps need it.
+    pub fn store(self, store: impl Store) -> Self {
+        Self { attempt: self.attempt.store(store), ..self }
+    }
+
+    /// Makes the doubt.
+    ///
+    /// # Errors
+    ///
+    /// If no real submit could have these steps, or the store fails.
+    pub async fn build(self) -> Result<Doubt, TestError> {
+        let route = self.route.as_ref().map(|(method, path)| (&**method, &**path));
+        let (context, found) = self.attempt.run(self.mode, route, self.label.as_deref()).await?;
+        Ok(Doubt::new(context.lease.id, &found, Some(&context)))
     }
 }
 
@@ -121,7 +216,7 @@ fn check(past: &Past) -> Result<(), TestError> {
         bytes += length;
         let problem = match names.insert(name) {
             false => "is given twice",
-            _ if !(1..=MAX_NAME).contains(&name.len()) => "needs a name of 1 to 128 bytes",
+            _ if !(1..=MAX_STEP_NAME).contains(&name.len()) => "needs a name of 1 to 128 bytes",
             _ if names.len() > MAX_STEPS => "is past the limit of 64 steps",
             _ if bytes > MAX_VALUES => "takes the steps' values past 64 KiB",
             true => continue,

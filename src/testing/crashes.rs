@@ -3,10 +3,11 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use super::TestError;
-use super::tripwire::Tripwire;
+use super::error::TestError;
 use crate::Attempt;
+use crate::engine::Mode;
 use crate::engine::testing::TestSubmit;
+use crate::steps::tripwire::Tripwire;
 use crate::store::{MemoryStore, Store};
 
 /// Gives a [`Crash`] for each place at which a resumable handler can die: before and after each
@@ -63,11 +64,11 @@ pub fn crashes_on(store: impl Store) -> Crashes {
 pub struct Crashes {
     store: Arc<dyn Store>,
     given: usize,
-    last: Option<Arc<OnceLock<Place>>>,
+    last: Option<Arc<OnceLock<CrashPlace>>>,
 }
 
 #[derive(Debug)]
-enum Place {
+enum CrashPlace {
     InSteps(String),
     /// The handler returned before it had passed that many places.
     End,
@@ -78,9 +79,9 @@ impl Iterator for Crashes {
 
     fn next(&mut self) -> Option<Crash> {
         match self.last.as_ref().map(|last| last.get()) {
-            Some(Some(Place::End)) => return None,
+            Some(Some(CrashPlace::End)) => return None,
             Some(None) => panic!("await `Crash::run` for each crash before you take the next"),
-            Some(Some(Place::InSteps(_))) | None => {}
+            Some(Some(CrashPlace::InSteps(_))) | None => {}
         }
         let place = Arc::clone(self.last.insert(Arc::default()));
         self.given += 1;
@@ -92,7 +93,7 @@ impl Iterator for Crashes {
 pub struct Crash {
     store: Arc<dyn Store>,
     places_to_pass: usize,
-    place: Arc<OnceLock<Place>>,
+    place: Arc<OnceLock<CrashPlace>>,
 }
 
 impl Crash {
@@ -107,27 +108,59 @@ impl Crash {
         &self,
         mut handler: impl FnMut(Attempt) -> F,
     ) -> Result<F::Output, TestError> {
-        let key = hex::encode(rand::random::<[u8; 16]>());
-        let submit = TestSubmit::new(Arc::clone(&self.store), Some(key));
+        let submit = self.crash(&mut handler).await?;
+        self.resume(&submit, handler).await
+    }
 
-        let (first, wire) =
+    /// As [`run`](Self::run), with a deploy between the crash and the retry. `old` is the version
+    /// of the handler that crashes, and `new` is the version that resumes the submit.
+    ///
+    /// # Errors
+    ///
+    /// As [`run`](Self::run), such as when `new` has a step that is not marked as
+    /// [`added`](crate::Step::added), or lacks one that it does not [`retire`](crate::Steps::retire).
+    pub async fn run_across_deploy<Old: Future, New: Future>(
+        &self,
+        old: impl FnOnce(Attempt) -> Old,
+        new: impl FnOnce(Attempt) -> New,
+    ) -> Result<New::Output, TestError> {
+        let submit = self.crash(old).await?;
+        self.resume(&submit, new).await
+    }
+
+    async fn crash<F: Future>(
+        &self,
+        handler: impl FnOnce(Attempt) -> F,
+    ) -> Result<TestSubmit, TestError> {
+        let key = hex::encode(rand::random::<[u8; 16]>());
+        let submit = TestSubmit::new(Arc::clone(&self.store), Some(key), Mode::Steps);
+        let (run, wire) =
             (submit.claim().await?, Tripwire::set(submit.id(), Some(self.places_to_pass)));
         let place = tokio::select! {
             biased;
-            place = wire.tripped() => Place::InSteps(place),
-            _ = handler(first.attempt.clone()) => Place::End,
+            place = wire.tripped() => CrashPlace::InSteps(place),
+            _ = run.call(handler) => CrashPlace::End,
         };
         self.place.get_or_init(|| place);
-        drop((first, wire));
+        drop((run, wire));
         submit.lapse().await?;
+        Ok(submit)
+    }
 
-        let (second, wire) = (submit.claim().await?, Tripwire::set(submit.id(), None));
-        let output = handler(second.attempt.clone()).await;
-        if second.may_finish() {
+    async fn resume<F: Future>(
+        &self,
+        submit: &TestSubmit,
+        handler: impl FnOnce(Attempt) -> F,
+    ) -> Result<F::Output, TestError> {
+        let (run, wire) = (submit.claim().await?, Tripwire::set(submit.id(), None));
+        let output = run.call(handler).await;
+        if run.may_finish() {
             return Ok(output);
         }
-        let unmet = "it returned with a step under way, or without meeting every recorded step";
-        let reason = wire.first_error().unwrap_or_else(|| unmet.to_owned());
+        let reason = wire.first_error().unwrap_or_else(|| match run.unmet_step() {
+            Some(step) => format!("it returned without meeting the recorded step {step:?}"),
+            None => "it returned with a step under way".to_owned(),
+        });
         Err(TestError::Unfinished { crash: self.to_string(), reason })
     }
 }
@@ -135,8 +168,8 @@ impl Crash {
 impl fmt::Display for Crash {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.place.get() {
-            Some(Place::InSteps(place)) => write!(f, "a crash {place}"),
-            Some(Place::End) => f.write_str("a crash before the answer was stored"),
+            Some(CrashPlace::InSteps(place)) => write!(f, "a crash {place}"),
+            Some(CrashPlace::End) => f.write_str("a crash before the answer was stored"),
             None => f.write_str("a crash that has not been run"),
         }
     }

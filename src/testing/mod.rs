@@ -4,6 +4,7 @@
 //! |---|---|
 //! | Prove that a resumable handler has each effect once | [`crashes`], [`crashes_on`] |
 //! | Call a handler that takes [`Attempt`](crate::Attempt) or [`Steps`](crate::Steps) | [`TestAttempt`] |
+//! | Call a reconciler | [`TestDoubt`] |
 //! | Call a handler that takes `Tx` | `tx_over`, with a SQL feature |
 //! | Test a store of your own | [`conformance`](crate::store::conformance) |
 
@@ -11,14 +12,13 @@ mod attempt;
 mod crashes;
 mod error;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-mod transaction;
-pub(crate) mod tripwire;
+mod tx;
 
-pub use attempt::TestAttempt;
+pub use attempt::{TestAttempt, TestDoubt};
 pub use crashes::{Crash, Crashes, crashes, crashes_on};
 pub use error::TestError;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-pub use transaction::tx_over;
+pub use tx::tx_over;
 
 /// Lets a store that wraps a SQL store in a test pass its transactions on.
 #[doc(hidden)]

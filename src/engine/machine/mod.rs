@@ -4,28 +4,22 @@
 //! [`Swap`] from a value that was seen, and an owner that meets its own name carries on from there.
 //!
 //! Read it in this order: [`meet`] is what a submit does about the record that it finds, [`hold`]
-//! what an owner writes while it runs, [`steps`] what it writes for a step, [`settle`] its last
-//! write, and [`resolve`] an operator's.
-
-mod meet;
+//! what an owner writes while it runs, [`steps`] what it writes for a step, [`judge`] what its work's
+//! report means, [`settle`] its last write, and [`resolve`] an operator's.
 
 mod hold;
-
-pub(super) mod erase;
+mod judge;
+mod meet;
 mod resolve;
 mod settle;
 mod steps;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::hold::Obstacle;
-pub(super) use self::hold::{Claimed, Hold, Renewed, Swap};
-pub(crate) use self::meet::{Found, Verdict};
-pub(super) use self::meet::{Next, Prior, Wish, meet};
-pub use self::resolve::RecordState;
-pub(super) use self::resolve::{
-    grace_left, is_readable_doubt, is_same_run, issue, resolve, state_of, take_turn,
-};
-pub(crate) use self::settle::{Answer, Ending, Finding, Reconciled};
-pub(super) use self::settle::{Purpose, Settled, Settlement};
-pub(crate) use self::steps::{Plan, Recovery, StepRefusal};
+pub(crate) use self::hold::{Claimed, Event, Hold, Recovery, Renewed, Swap};
+pub(crate) use self::judge::{Report, Ruling};
+pub(crate) use self::meet::{Found, Next, Prior, Replay, Verdict, Wish, meet};
+pub(crate) use self::resolve::{Finding, erase, issue, marker, resolve, state_of};
+pub use self::resolve::{RecordState, ResolveError};
+pub(crate) use self::settle::{Answer, Ending, Purpose, Settled, Settlement};
+pub(crate) use self::steps::{MAX_STEP_NAME, Plan, StepRefusal, StepSpec};

@@ -1,15 +1,15 @@
-//! The writes that belong to no run: an operator's, a new token, and a turn to sweep.
+//! The writes that belong to no run: an operator's, a new token's, and a marker's.
 
 use std::time::Duration;
 
 use super::hold::Swap;
 use super::meet::Found;
-use super::settle::Answer;
+use super::settle::{Answer, done, doubt};
+use super::steps::has_room;
 use crate::RecordId;
-use crate::engine::notes::Notes;
-use crate::engine::record::{FREE_LIFETIME, Owner, Record, State, Submit};
-use crate::engine::terms::{FOREVER, Terms};
-use crate::store::{Write, millis};
+use crate::engine::terms::{FOREVER, FREE_LIFETIME, Terms};
+use crate::format::{Notes, Owner, Preface, Record, Remembers, State, StepState, Unsettled};
+use crate::store::{StoreError, Write};
 
 /// Where a record is in its life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +25,68 @@ pub enum RecordState {
     Done,
     /// A run may have taken effect, or this release cannot read the value.
     InDoubt,
+}
+
+/// A record could not be resolved.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ResolveError {
+    /// Only a record in doubt can be resolved. This is its state.
+    #[error("the record is not in doubt, but {0:?}")]
+    NotInDoubt(RecordState),
+    /// The record changed while it was being resolved, or has had another run since its doubt was
+    /// read. Look at it again.
+    #[error("the record has changed since it was read: look at it again")]
+    Changed,
+    /// The response or value is larger than the limit for stored ones.
+    #[error("the response or value is too large to store")]
+    TooLarge,
+    /// The store failed. The record may have been resolved all the same.
+    #[error("the store failed")]
+    Store(#[from] StoreError),
+    /// The run's effect can still land. Look it up again once the grace has passed.
+    #[error("the effect can still land for {time_left:?}: look it up again after that")]
+    #[non_exhaustive]
+    WithinGrace {
+        /// What is left of the grace.
+        time_left: Duration,
+    },
+    /// This process cannot read the record, which may be done or have finished steps. Resolve it
+    /// with the key that encrypted it, or with the release that wrote it.
+    #[error("the record cannot be read here: resolve it with the key or release that wrote it")]
+    Unreadable,
+    /// `NoEffect` would change nothing, because every step that began has finished.
+    #[error(
+        "no step is open, and finished steps stay finished: let a retry or the reconciler finish \
+         the submit, or resolve it as done"
+    )]
+    NoOpenStep,
+    /// [`step_done`](crate::Resolution::step_done) named a step that the record does not have.
+    #[error("the record has no step {name:?}: name a step that is open")]
+    #[non_exhaustive]
+    NoSuchStep {
+        /// The name that was given.
+        name: String,
+    },
+    /// [`step_done`](crate::Resolution::step_done) named a step that has its value already.
+    #[error("the step {name:?} is finished already, and no run has failed to read its value")]
+    #[non_exhaustive]
+    StepFinished {
+        /// The step's name.
+        name: String,
+    },
+    /// The value given to [`step_done`](crate::Resolution::step_done) cannot be written as JSON.
+    #[error("the step's value cannot be written as JSON")]
+    ValueInvalid(#[source] serde_json::Error),
+}
+
+/// What an operator or a reconciler found out about a doubt.
+pub(crate) enum Finding {
+    Done(Answer),
+    /// The open step or, if there are no steps, the whole run had no effect.
+    NoEffect,
+    /// This step took effect, with this value as JSON.
+    StepDone(String, Vec<u8>),
 }
 
 /// The state of a record that was read, or `None` if its row must be probed first.
@@ -43,91 +105,129 @@ pub(crate) fn state_of(found: &Found) -> Option<RecordState> {
 }
 
 /// How much longer the effect of a doubt's run can land.
-pub(crate) fn grace_left(terms: &Terms, found: &Found) -> Duration {
-    match unfinished(&found.value) {
-        Some((_, _, Some(notes))) => notes.grace_left(found.idle()),
-        Some((_, _, None)) => terms.grace.saturating_sub(found.idle()),
+pub(super) fn grace_left(terms: &Terms, found: &Found) -> Duration {
+    match Unsettled::decode(&found.value).map(|doubt| doubt.notes) {
+        Some(Some(notes)) => notes.grace_left(found.idle()),
+        Some(None) => terms.grace.saturating_sub(found.idle()),
         None => Duration::ZERO,
     }
 }
 
-/// Whether the value's grace and steps can be read, or it is of a release that had none.
-pub(crate) fn is_readable_doubt(value: &[u8]) -> bool {
-    Record::decode(value).is_some_and(|(record, notes)| {
-        record.submit().is_some() && (notes.is_empty() || Notes::decode(notes).is_some())
-    })
-}
-
 /// Whether a finding about the doubt `seen` still speaks of the value `now`.
-pub(crate) fn is_same_run(seen: &[u8], now: &[u8]) -> bool {
+fn is_same_run(seen: &[u8], now: &[u8]) -> bool {
     let run = |value| {
-        let (owner, _, notes) = unfinished(value)?;
-        let Notes { lookups, steps, .. } = notes.unwrap_or_default();
-        Some((lookups.map_or(owner, |lookups| lookups.run), steps))
+        let doubt = Unsettled::decode(value)?;
+        Some((doubt.last_run(), doubt.notes.unwrap_or_default().steps))
     };
     seen == now || run(seen).is_some_and(|seen| Some(seen) == run(now))
 }
 
-/// Settles a record in doubt as done with `answer`. With none, its open step or its whole run had
-/// no effect.
+/// Settles a record that is in doubt. `seen` is the value that the finding is about.
 pub(crate) fn resolve(
     terms: &Terms,
     id: RecordId,
     found: &Found,
+    seen: &[u8],
     owner: Owner,
-    answer: Option<&Answer>,
-) -> Swap {
-    let (submit, notes) = unfinished(&found.value).map_or((None, None), |(_, s, n)| (Some(s), n));
-    let payload = submit.and_then(|submit| submit.payload);
-    let retention_ms = match (&notes, submit) {
-        (Some(notes), _) => notes.retention_ms,
-        (None, Some(submit)) if !submit.transactional => submit.retention_ms,
-        (None, _) => 0,
+    finding: Finding,
+) -> Result<Swap, ResolveError> {
+    if !is_same_run(seen, &found.value) {
+        return Err(ResolveError::Changed);
+    }
+    let unsettled = Unsettled::decode(&found.value);
+    let retention = match &unsettled {
+        Some(Unsettled { notes: Some(notes), .. }) => notes.retention_ms,
+        Some(Unsettled { submit, .. }) if !submit.transactional => submit.retention_ms,
+        _ => 0,
     };
-    let retention = match retention_ms {
+    let retention = match retention {
         0 => terms.retention,
         recorded => Duration::from_millis(recorded).min(FOREVER),
     };
-    let mut notes = notes.unwrap_or_default();
-    notes.drop_open_step();
-    let free = State::Free { series: submit.map_or(owner, |submit| submit.series) };
-    let write = |state, rest: &[u8], ttl| Write::new(id, Record { owner, state }.encode(rest), ttl);
+    let swap = |write| Ok(Swap { expected: Some(found.value.clone()), write });
+    let whole_retention_ms = unsettled.as_ref().map(Unsettled::doubt_retention_ms);
+    let submit = unsettled.as_ref().map(|doubt| doubt.submit);
+    let mut notes = unsettled.and_then(|doubt| doubt.notes).unwrap_or_default();
 
-    let write = match (answer, submit, payload) {
-        (Some(answer), ..) => {
-            let mut write = write(State::Done { payload }, &answer.bytes, retention);
-            write.brief -= answer.bytes.len() - answer.brief;
-            write
+    let submit = match (finding, submit) {
+        (Finding::Done(answer), _) => {
+            let preface = Preface { origin: notes.supplement.origin, ..Preface::default() };
+            let payload = submit.and_then(|submit| submit.payload);
+            return swap(done(id, owner, payload, preface, &answer, retention));
         }
-        // Finished steps stay, for a retry or the reconciler to carry on from.
-        (None, Some(submit), _) if !notes.steps.is_empty() => {
-            let left = found.time_left.unwrap_or(terms.doubt_retention);
-            let left = left.clamp(Duration::from_millis(1), FOREVER);
-            let mut rest = Vec::new();
-            Notes { lookups: None, ..notes }.append_to(&mut rest);
-            write(
-                State::InDoubt { submit: Submit { retention_ms: millis(left), ..submit } },
-                &rest,
-                left,
-            )
+        (_, None) => return Err(ResolveError::Unreadable),
+        (Finding::StepDone(name, value), Some(submit)) => {
+            finish_step_by_finding(terms, &mut notes, &name, value)?;
+            submit
         }
-        (None, _, Some(fixed)) if notes.has_begun => {
-            write(free, &fixed, retention.max(FREE_LIFETIME))
+        (Finding::NoEffect, Some(submit)) => {
+            if notes.drop_last_open_step().is_none() && !notes.steps.is_empty() {
+                return Err(ResolveError::NoOpenStep);
+            }
+            let time_left = grace_left(terms, found);
+            if !time_left.is_zero() {
+                return Err(ResolveError::WithinGrace { time_left });
+            }
+            submit
         }
-        (None, ..) => write(free, &[], FREE_LIFETIME),
     };
-    Swap { expected: Some(found.value.clone()), write }
+
+    if notes.steps.is_empty() {
+        let (remembers, lifetime) = match submit.payload {
+            Some(payload) if notes.has_begun => (Remembers::Payload(payload), retention),
+            _ if notes.has_begun || notes.resumable => (Remembers::Doubt, retention),
+            _ => (Remembers::Nothing, FREE_LIFETIME),
+        };
+        let free = Record { owner, state: State::Free { series: submit.series } };
+        return swap(Write::new(
+            id,
+            free.encode(remembers.as_bytes()),
+            lifetime.max(FREE_LIFETIME),
+        ));
+    }
+    // Finished steps stay, for a retry or the reconciler to carry on from.
+    notes.serve_grace(found.idle());
+    notes.lookups = None;
+    notes.supplement.failed_checks = 0;
+    notes.supplement.doubt_retention_ms = whole_retention_ms;
+    let time_left = found.time_left.unwrap_or(terms.doubt_retention);
+    swap(doubt(id, owner, submit, &notes, time_left.clamp(Duration::from_millis(1), FOREVER)))
 }
 
-fn unfinished(value: &[u8]) -> Option<(Owner, Submit, Option<Notes<'_>>)> {
-    let (record, rest) = Record::decode(value)?;
-    Some((record.owner, record.submit()?, Notes::decode(rest)))
+/// Finishes an open step, or replaces a value that no run can use. A value that later steps may
+/// have relied on is never replaced.
+pub(super) fn finish_step_by_finding(
+    terms: &Terms,
+    notes: &mut Notes<'_>,
+    name: &str,
+    value: Vec<u8>,
+) -> Result<(), ResolveError> {
+    let is_unreadable = notes.supplement.unreadable_step.as_deref() == Some(name);
+    match notes.step(name) {
+        None => return Err(ResolveError::NoSuchStep { name: name.to_owned() }),
+        Some(StepState::Finished(stored)) if !is_unreadable || *stored == value => {
+            return Err(ResolveError::StepFinished { name: name.to_owned() });
+        }
+        Some(_) if !has_room(terms, notes, name, &value) => return Err(ResolveError::TooLarge),
+        Some(_) => notes.set_step(name, StepState::Finished(value)),
+    }
+    notes.supplement.unreadable_step.take_if(|_| is_unreadable);
+    Ok(())
 }
 
-/// A record that only marks some work as taken for `length`. It is done, so that no scan lists it.
-pub(crate) fn take_turn(id: RecordId, owner: Owner, length: Duration) -> Swap {
-    let value = Record { owner, state: State::Done { payload: None } }.encode(&[]);
-    Swap { expected: None, write: Write::new(id, value, length) }
+/// The write that cuts `dropped` bytes off a done record. The head stays as it is, so an owner
+/// whose last reply was lost still meets its own name.
+pub(crate) fn erase(id: RecordId, found: &Found, dropped: usize) -> Swap {
+    let kept = found.value[..found.value.len().saturating_sub(dropped)].to_vec();
+    // No time at all would delete the record.
+    let ttl = found.time_left.unwrap_or(FOREVER).clamp(Duration::from_millis(1), FOREVER);
+    Swap { expected: Some(found.value.clone()), write: Write::new(id, kept.into(), ttl) }
+}
+
+/// A record that only marks its id as taken. It is done, so that no scan lists it.
+pub(crate) fn marker(id: RecordId, owner: Owner, padding: &[u8], lifetime: Duration) -> Write {
+    let record = Record { owner, state: State::Done { payload: None } };
+    Write::new(id, record.encode(padding), lifetime)
 }
 
 /// Makes a token's record claimable for `lifetime`.

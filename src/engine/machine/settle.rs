@@ -4,43 +4,34 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::hold::{Hold, Swap};
-use super::meet::{Prior, Reason, Verdict, until_next_lookup};
-use crate::engine::notes::{Notes, StepState};
-use crate::engine::record::{FREE_LIFETIME, Record, State, Submit};
-use crate::engine::terms::{FOREVER, Kind, Terms};
-use crate::store::{Write, Written, millis};
+use super::hold::{Hold, NOTES_ROOM, Swap};
+use super::meet::{Prior, Reason, cookies_id};
+use crate::RecordId;
+use crate::digest::Digest;
+use crate::engine::terms::{FOREVER, FREE_LIFETIME, Kind, Mode, Terms};
+use crate::format::{Notes, Owner, Preface, Record, Remembers, State, StepState, Submit};
+use crate::store::{Role, Write, Written, millis};
 
-/// How a run ended.
+/// Outlasts the second in which a repeat gets the cookies, and the polls of one that waits.
+const COOKIES_LIFETIME: Duration = Duration::from_secs(5);
+
+/// What a run's last write says.
 pub(crate) enum Ending {
     Done(Answer),
     Failed,
     Unknown,
 }
 
-/// What duplicates of a finished run get.
+/// What repeats of a finished run get.
 #[derive(Default)]
 pub(crate) struct Answer {
     pub(crate) bytes: Vec<u8>,
     /// The start of `bytes` that is stored if there is no room for the whole.
     pub(crate) brief: usize,
-}
-
-/// What a reconciler said.
-pub(crate) enum Finding {
-    Done(Answer),
-    NoEffect,
-    CannotTell,
-}
-
-/// What came of a [`Finding`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Reconciled {
-    Done,
-    Freed,
-    /// "No effect" came within the grace, or leaves steps that have finished.
-    Unsettled,
-    Failed,
+    /// What only a double click gets. It is kept apart from the record, for a few seconds.
+    pub(crate) cookies: Vec<u8>,
+    /// A repeat that comes at once gets more of it than a later one.
+    pub(crate) depends_on_age: bool,
 }
 
 #[derive(Clone)]
@@ -79,8 +70,21 @@ pub(crate) enum Settled {
 
 impl Hold {
     /// Whether a run that ends unknown is all the same known to have had no effect of its own.
-    pub(crate) fn is_accounted_for(&self) -> bool {
-        self.is_covered && !self.effect_began
+    fn is_accounted_for(&self) -> bool {
+        self.conduct.is_covered && !self.conduct.effect_began
+    }
+
+    /// Whether the record is in doubt after an unknown ending.
+    pub(crate) fn is_left_in_doubt(&self) -> bool {
+        !self.is_accounted_for() || self.submit.doubtful
+    }
+
+    pub(crate) fn is_covered(&self) -> bool {
+        self.conduct.is_covered
+    }
+
+    pub(crate) fn has_effect_begun(&self) -> bool {
+        self.conduct.effect_began
     }
 
     /// `elapsed` is the time since the claim, which a token has that much less to live.
@@ -90,28 +94,32 @@ impl Hold {
         ending: &Ending,
         elapsed: Duration,
     ) -> Settlement {
-        let is_lookup = matches!(self.reason, Reason::Lookup { .. });
-        let (write, purpose) = match (ending, terms.kind) {
-            (Ending::Failed, Kind::Lock) => (self.free(terms, elapsed), Purpose::Other),
-            (Ending::Unknown, Kind::Lock) => (self.done(terms, &Answer::default()), Purpose::Other),
-            (Ending::Done(answer), Kind::Lock) => (self.done(terms, answer), Purpose::Other),
-
-            (Ending::Done(answer), _) if self.submit.transactional && self.is_covered => {
+        let (write, purpose) = match (ending, terms.mode) {
+            (Ending::Unknown, Mode::Lock) => (self.done(terms, &Answer::default()), Purpose::Other),
+            (Ending::Done(answer), Mode::Lock) => (self.done(terms, answer), Purpose::Other),
+            (Ending::Done(answer), Mode::Transactional) if self.conduct.is_covered => {
                 (self.done(terms, answer), Purpose::Other)
             }
             (Ending::Done(answer), _) => (self.done(terms, answer), Purpose::Effect),
 
-            (Ending::Unknown, _) if !is_lookup && !self.is_accounted_for() => {
+            (Ending::Unknown, _) if !self.is_lookup() && !self.is_accounted_for() => {
                 // With no step to show for it, the effect can be anywhere in the handler.
-                self.edit(|notes| notes.resumable &= notes.has_begun);
+                let notes = self.notes_mut();
+                notes.resumable &= notes.has_begun;
                 (self.doubt(terms, self.notes()), Purpose::Doubt)
             }
             _ if self.submit.doubtful => (self.doubt(terms, self.notes()), Purpose::Other),
-            _ => (self.free(terms, elapsed), Purpose::Other),
+            _ => {
+                let (write, remembers) = self.free(terms, elapsed);
+                return self.settlement(write, Purpose::Other, remembers != Remembers::Nothing);
+            }
         };
-        let is_free = matches!(self.state_in(&write.value), Some(State::Free { .. }));
+        self.settlement(write, purpose, true)
+    }
+
+    fn settlement(&self, write: Write, purpose: Purpose, says_something: bool) -> Settlement {
         Settlement {
-            insert_if_absent: (!is_free || self.payload_is_fixed) && !write.ttl.is_zero(),
+            insert_if_absent: says_something && !write.ttl.is_zero(),
             swap: Swap { expected: Some(self.value.clone()), write },
             purpose,
         }
@@ -125,10 +133,10 @@ impl Hold {
         elapsed: Duration,
     ) -> Settlement {
         // The reconciler was not called, so the store's trouble must not make it back off.
-        if matches!(self.reason, Reason::Lookup { .. }) {
-            self.edit(|notes| {
-                notes.lookups.iter_mut().for_each(|last| last.count = last.count.saturating_sub(1));
-            });
+        if self.is_lookup()
+            && let Some(last) = &mut self.notes_mut().lookups
+        {
+            last.count = last.count.saturating_sub(1);
         }
         let failed = self.settle(terms, &Ending::Failed, elapsed);
         Settlement {
@@ -138,83 +146,99 @@ impl Hold {
         }
     }
 
-    /// "Done" is believed at once, and "no effect" only from a call that began after the grace.
-    pub(crate) fn after_lookup(&mut self, finding: Finding) -> (Ending, Reconciled) {
-        match finding {
-            Finding::Done(answer) => return (Ending::Done(answer), Reconciled::Done),
-            Finding::CannotTell => return (Ending::Unknown, Reconciled::Failed),
-            Finding::NoEffect => {}
-        }
-        self.edit(|notes| notes.lookups.iter_mut().for_each(|last| last.found_no_effect = true));
-        if self.notes().grace_left(Duration::ZERO).is_zero() && self.inherits_grace {
-            self.edit(|notes| notes.drop_open_step());
-            if self.notes().steps.is_empty() {
-                self.payload_is_fixed = self.notes().has_begun;
-                self.submit.doubtful = false;
-                return (Ending::Failed, Reconciled::Freed);
-            }
-        }
-        (Ending::Unknown, Reconciled::Unsettled)
-    }
-
-    /// What a retry hears after a lookup that settled nothing.
-    pub(crate) fn until_next_lookup(&self) -> Verdict {
-        until_next_lookup(&self.notes(), Duration::ZERO)
-    }
-
     /// What the record holds if the handler commits its transaction by itself.
     pub(crate) fn marker(&self, terms: &Terms) -> Write {
-        let mut notes = self.notes();
-        if let Some(current) = self.progress.as_ref().and_then(|progress| progress.current.as_ref())
-        {
+        let mut notes = self.notes().clone();
+        if let Some(current) = self.current() {
             notes.set_step(&current.name, StepState::Open);
         }
-        self.doubt(terms, notes)
+        self.doubt(terms, &notes)
+    }
+
+    /// The write that puts an answer's cookies aside. It is done, so that no scan lists it.
+    pub(crate) fn put_aside(&self, cookies: &[u8]) -> Swap {
+        let record = Record { owner: self.owner, state: State::Done { payload: None } };
+        let mut write =
+            Write::new(cookies_id(self.owner), record.encode(cookies), COOKIES_LIFETIME);
+        write.brief -= cookies.len();
+        Swap { expected: None, write }
     }
 
     fn done(&self, terms: &Terms, answer: &Answer) -> Write {
-        let retention = match self.reason {
-            Reason::Lookup { .. } => Duration::from_millis(self.notes().retention_ms).min(FOREVER),
-            _ => terms.retention,
+        let (retention, is_keyless) = match self.reason {
+            Reason::Lookup { .. } => {
+                (Duration::from_millis(self.notes().retention_ms).min(FOREVER), false)
+            }
+            _ => (terms.retention, matches!(terms.kind, Kind::Content | Kind::Token)),
         };
-        let state = State::Done { payload: self.submit.payload };
-        let mut write = self.write(state, &answer.bytes, retention);
-        write.brief -= answer.bytes.len() - answer.brief;
+        let preface = Preface {
+            origin: self.origin,
+            retention_ms: is_keyless.then(|| millis(retention)),
+            depends_on_age: is_keyless && answer.depends_on_age,
+            has_cookies: !answer.cookies.is_empty(),
+        };
+        let write = done(self.id, self.owner, self.submit.payload, preface, answer, retention);
         // If a failover lost it, a sweep could undo a payment that its client has heard of.
-        write.is_claim = self.has_begun_steps(terms);
-        write.upholds_run = write.is_claim;
-        write
+        if self.has_begun_steps(terms) { write.with_role(Role::Checkpoint) } else { write }
     }
 
-    fn doubt(&self, terms: &Terms, notes: Notes<'_>) -> Write {
-        let retention = match self.reason {
-            Reason::Lookup { .. } => self.submit.retention(),
-            _ => terms.doubt_retention,
+    fn doubt(&self, terms: &Terms, notes: &Notes<'_>) -> Write {
+        let retention =
+            if self.is_lookup() { self.submit.retention() } else { terms.doubt_retention };
+        doubt(self.id, self.owner, self.submit, notes, retention)
+    }
+
+    fn free(&self, terms: &Terms, elapsed: Duration) -> (Write, Remembers) {
+        let remembers = match self.submit.payload {
+            Some(payload) if self.conduct.pins_payload => Remembers::Payload(payload),
+            _ if terms.mode == Mode::Steps && self.follows_doubt() => Remembers::Doubt,
+            _ => Remembers::Nothing,
         };
-        let submit = Submit { retention_ms: millis(retention), ..self.submit };
-        let record = Record { owner: self.owner, state: State::InDoubt { submit } };
-        Write::new(self.id, record.encode_with(|value| notes.append_to(value)).0, retention)
-    }
-
-    fn free(&self, terms: &Terms, elapsed: Duration) -> Write {
-        let fixed = self.submit.payload.filter(|_| self.payload_is_fixed);
         let lifetime = match (terms.kind, self.reason) {
             (Kind::Lock, _) => Duration::ZERO,
             (Kind::Token, Reason::Free { lifetime, .. }) => lifetime.saturating_sub(elapsed),
-            (Kind::Key, _) if fixed.is_some() => terms.retention.max(FREE_LIFETIME),
+            (Kind::Key | Kind::Job, _) if remembers != Remembers::Nothing => {
+                terms.retention.max(FREE_LIFETIME)
+            }
             _ => FREE_LIFETIME,
         };
-        let state = State::Free { series: self.submit.series };
-        self.write(state, fixed.as_ref().map_or(&[], |digest| digest), lifetime)
+        let record =
+            Record { owner: self.owner, state: State::Free { series: self.submit.series } };
+        (Write::new(self.id, record.encode(remembers.as_bytes()), lifetime), remembers)
     }
+}
 
-    fn write(&self, state: State, rest: &[u8], ttl: Duration) -> Write {
-        Write::new(self.id, Record { owner: self.owner, state }.encode(rest), ttl)
-    }
+pub(super) fn done(
+    id: RecordId,
+    owner: Owner,
+    payload: Option<Digest>,
+    preface: Preface,
+    answer: &Answer,
+    retention: Duration,
+) -> Write {
+    let record = Record { owner, state: State::Done { payload } };
+    // With no room to spare, since a store in memory counts a value by its length.
+    let mut start = Vec::new();
+    preface.append_to(&mut start);
+    let value = record.encode_with(start.len() + answer.bytes.len(), |value| {
+        value.extend_from_slice(&start);
+        value.extend_from_slice(&answer.bytes);
+    });
+    let mut write = Write::new(id, value, retention);
+    write.brief -= answer.bytes.len() - answer.brief;
+    write
+}
 
-    fn state_in(&self, value: &[u8]) -> Option<State> {
-        self.own(value).map(|(record, _)| record.state)
-    }
+pub(super) fn doubt(
+    id: RecordId,
+    owner: Owner,
+    submit: Submit,
+    notes: &Notes<'_>,
+    retention: Duration,
+) -> Write {
+    let submit = Submit { retention_ms: millis(retention), ..submit };
+    let record = Record { owner, state: State::InDoubt { submit } };
+    Write::new(id, record.encode_with(NOTES_ROOM, |value| notes.append_to(value)), retention)
 }
 
 impl Settlement {
@@ -233,7 +257,7 @@ impl Settlement {
             Written::Found(found) if hold.adopt(&found) => {
                 // What was adopted can hold a step that this write lacks.
                 let is_done =
-                    matches!(hold.state_in(&self.swap.write.value), Some(State::Done { .. }));
+                    matches!(hold.own_state(&self.swap.write.value), Some(State::Done { .. }));
                 if !is_done && hold.has_begun_steps(terms) {
                     self.swap.write = hold.doubt(terms, hold.notes());
                 }
@@ -242,7 +266,7 @@ impl Settlement {
             Written::Found(found) if self.may_replace(hold, &found) => Some(found),
             Written::Found(found) => {
                 return Some(
-                    match (hold.state_in(&found), hold.state_in(&self.swap.write.value)) {
+                    match (hold.own_state(&found), hold.own_state(&self.swap.write.value)) {
                         (Some(State::Done { .. }), _) => Settled::DoneEarlier,
                         (
                             Some(State::InDoubt { .. }),

@@ -2,26 +2,22 @@
 
 use std::time::Duration;
 
-use super::hold::{CurrentStep, Hold, Obstacle, Progress, Swap};
-use super::meet::{Reason, Verdict};
-use crate::engine::notes::{StepRecord, StepState};
-use crate::engine::terms::Terms;
-use crate::store::{Write, millis};
+use super::hold::{CurrentStep, Hold, Obstacle, Progress, Recovery, StepStage, Swap};
+use super::meet::{Reason, Verdict, pause_between_checks};
+use crate::engine::terms::{Mode, Terms};
+use crate::format::{Notes, StepRecord, StepState};
+use crate::store::{Role, Write, millis};
 
-const MAX_NAME: usize = 128;
+pub(crate) const MAX_STEP_NAME: usize = 128;
+const AT_ONCE: Obstacle = Obstacle::Passing(Duration::ZERO);
 
-/// What a later run may do about a step that is still open.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Recovery {
-    Stop,
-    Check,
-    Repeat,
-    /// It is left open only by a commit behind the layer's back, and then stops too.
-    #[cfg_attr(
-        not(any(test, feature = "mysql", feature = "postgres", feature = "sqlite")),
-        expect(dead_code)
-    )]
-    Transaction,
+/// A step as the handler declares it.
+#[derive(Clone, Copy)]
+pub(crate) struct StepSpec<'a> {
+    pub(crate) name: &'a str,
+    pub(crate) recovery: Recovery,
+    /// It is new, so it cannot be a recorded step under another name.
+    pub(crate) is_added: bool,
 }
 
 pub(crate) enum Plan {
@@ -36,8 +32,11 @@ pub(crate) enum Plan {
 pub(crate) enum StepRefusal {
     BadName,
     Repeated,
+    Retired,
     TooMany,
-    /// This other step is open, or under way.
+    /// This other step is under way in the same run.
+    Concurrent(String),
+    /// An earlier run left this other step open.
     AnotherIsOpen(String),
     /// The record holds this step, which the run has not met.
     Unmet(String),
@@ -50,97 +49,123 @@ pub(crate) enum StepRefusal {
 
 impl Hold {
     pub(crate) fn may_run_steps(&self, terms: &Terms) -> bool {
-        terms.resumable && !matches!(self.reason, Reason::Lookup { may_run_steps: false, .. })
+        terms.mode == Mode::Steps
+            && !matches!(self.reason, Reason::Lookup { may_run_steps: false, .. })
     }
 
     pub(crate) fn plan_step(
         &mut self,
         terms: &Terms,
-        name: &str,
-        recovery: Recovery,
+        spec: StepSpec<'_>,
     ) -> Result<Plan, StepRefusal> {
-        let plan = self.judge_step(terms, name, recovery);
-        let was_open = self.notes().step(name).is_some();
-        let progress = self.progress.get_or_insert_default();
-        match plan {
-            Ok(Plan::Replay(_)) => progress.asked_for.push(name.to_owned()),
-            Ok(Plan::Check | Plan::Start) => {
-                let obstacle =
-                    if recovery == Recovery::Stop { Obstacle::Lasting } else { Obstacle::Passing };
-                progress.asked_for.push(name.to_owned());
-                progress.current = Some(CurrentStep { name: name.to_owned(), was_open, obstacle });
-            }
-            Err(_) => self.obstruct(Obstacle::Lasting),
+        let plan = self.judge_step(terms, spec).inspect_err(|refusal| {
+            // Another version of the handler can finish what this one cannot.
+            let is_deploy =
+                matches!(refusal, StepRefusal::Unmet(_) | StepRefusal::AnotherIsOpen(_));
+            self.obstruct(if is_deploy { AT_ONCE } else { Obstacle::Lasting });
+        })?;
+        let (name, was_open) = (spec.name.to_owned(), self.notes().step(spec.name).is_some());
+        self.progress_mut().asked_for.push(name.clone());
+        if !matches!(plan, Plan::Replay(_)) {
+            self.conduct.was_refused_lock = false;
+            let (recovery, stage) = (spec.recovery, StepStage::Planned);
+            self.progress_mut().current = Some(CurrentStep { name, recovery, was_open, stage });
         }
-        plan
+        Ok(plan)
     }
 
-    fn judge_step(
-        &self,
-        terms: &Terms,
-        name: &str,
-        recovery: Recovery,
-    ) -> Result<Plan, StepRefusal> {
+    fn judge_step(&self, terms: &Terms, spec: StepSpec<'_>) -> Result<Plan, StepRefusal> {
+        let StepSpec { name, recovery, is_added } = spec;
         let (notes, none) = (self.notes(), Progress::default());
         let progress = self.progress.as_deref().unwrap_or(&none);
-        let others = || notes.steps.iter().filter(|step| step.name != name);
-        let unmet = others().find(|step| !progress.has_met(step));
-        let open = others().find(|step| step.state == StepState::Open);
-        let refusal = match (&progress.current, notes.step(name), unmet, open) {
-            _ if !(1..=MAX_NAME).contains(&name.len()) => StepRefusal::BadName,
+        let mut others = notes.steps.iter().filter(|step| step.name != name && !is_added);
+        let in_the_way = others.find(|step| !progress.is_past(step));
+        let refusal = match (&progress.current, notes.step(name), in_the_way) {
+            _ if !(1..=MAX_STEP_NAME).contains(&name.len()) => StepRefusal::BadName,
             _ if progress.asked_for.iter().any(|asked| asked == name) => StepRefusal::Repeated,
+            _ if progress.retired.iter().any(|retired| retired == name) => StepRefusal::Retired,
             _ if progress.obstacle.is_some() => StepRefusal::AfterFailure,
-            (Some(current), ..) => StepRefusal::AnotherIsOpen(current.name.clone()),
+            (Some(current), ..) => StepRefusal::Concurrent(current.name.clone()),
 
-            (_, Some(StepState::Finished(value)), ..) => return Ok(Plan::Replay(value.clone())),
-            (_, Some(StepState::ValueLost), ..) => StepRefusal::ValueLost,
+            (_, Some(StepState::Finished(value)), _) => return Ok(Plan::Replay(value.clone())),
+            (_, Some(StepState::ValueLost), _) => StepRefusal::ValueLost,
+            (.., Some(other)) if progress.has_met(other) => {
+                StepRefusal::AnotherIsOpen(other.name.clone())
+            }
             // It may be this very step, under the name that it had before a deploy.
-            (_, _, Some(unmet), _) => StepRefusal::Unmet(unmet.name.clone()),
-            (_, _, _, Some(open)) => StepRefusal::AnotherIsOpen(open.name.clone()),
+            (.., Some(other)) => StepRefusal::Unmet(other.name.clone()),
 
-            (_, Some(StepState::Open), ..) => match recovery {
+            (_, Some(StepState::Open), None) => match recovery {
                 Recovery::Check => return Ok(Plan::Check),
                 Recovery::Repeat => return Ok(Plan::Start),
                 Recovery::Stop | Recovery::Transaction => StepRefusal::InDoubt,
             },
-            (_, None, ..) if notes.steps.len() >= terms.max_steps => StepRefusal::TooMany,
-            (_, None, ..) => return Ok(Plan::Start),
+            (_, None, None) if notes.steps.len() >= terms.max_steps => StepRefusal::TooMany,
+            // The store may have lost the step, or someone may have resolved it wrongly.
+            (_, None, None) if recovery == Recovery::Check && self.follows_doubt() => {
+                return Ok(Plan::Check);
+            }
+            (_, None, None) => return Ok(Plan::Start),
         };
         Err(refusal)
     }
 
-    /// A check found nothing. That counts only if it began after the grace.
+    /// Whether an earlier run of the submit ended in doubt.
+    pub(super) fn follows_doubt(&self) -> bool {
+        !matches!(self.reason, Reason::Free { was_in_doubt: false, .. })
+    }
+
+    /// A check found nothing. For an open step, that counts only if it began after the grace.
     pub(crate) fn after_empty_check(&mut self) -> Result<(), StepRefusal> {
+        self.notes_mut().supplement.failed_checks = 0;
         let grace_left = self.notes().grace_left(Duration::ZERO);
-        if grace_left.is_zero() {
+        if grace_left.is_zero() || self.current().is_some_and(|step| !step.was_open) {
             return Ok(());
         }
         self.obstruct(Obstacle::Grace(grace_left));
         Err(StepRefusal::InGrace(grace_left))
     }
 
+    /// Nobody can tell whether the step took effect, so the submit stays in doubt, and backs off.
+    pub(crate) fn fail_check(&mut self) {
+        self.submit.doubtful = true;
+        let notes = self.notes_mut();
+        notes.has_begun = true;
+        notes.supplement.failed_checks = notes.supplement.failed_checks.saturating_add(1);
+        let pause = pause_between_checks(notes);
+        self.progress_mut().current = None;
+        self.obstruct(Obstacle::Passing(pause));
+    }
+
     /// From here on the key is never free, and the grace is this run's own.
-    pub(crate) fn begin_step(&mut self, terms: &Terms) {
-        let (owner, is_lookup) = (self.owner, matches!(self.reason, Reason::Lookup { .. }));
-        self.edit(|notes| {
-            notes.has_begun = true;
-            notes.resumable |= !is_lookup;
-            notes.served_ms = 0;
-            notes.grace_ms = millis(terms.grace);
-            notes.lookups.iter_mut().for_each(|lookups| lookups.run = owner);
-        });
+    pub(crate) fn begin_step(&mut self, terms: &Terms) -> Result<(), StepRefusal> {
+        if self.progress_mut().obstacle.is_some() {
+            return Err(StepRefusal::AfterFailure);
+        }
+        let (owner, is_lookup) = (self.owner, self.is_lookup());
+        let notes = self.notes_mut();
+        notes.has_begun = true;
+        notes.resumable |= !is_lookup;
+        notes.served_ms = 0;
+        notes.grace_ms = millis(terms.grace);
+        notes.lookups.iter_mut().for_each(|lookups| lookups.run = owner);
+        notes.supplement.doubt_retention_ms = None;
         self.submit.doubtful = true;
         self.submit.retention_ms = millis(terms.doubt_retention);
         self.inherits_grace = false;
+        self.reach(StepStage::Opening);
+        Ok(())
     }
 
-    /// The write that must land before the step starts. It is as durable as a claim.
+    /// The write that must land before the step's effect starts.
     pub(crate) fn open_step(&mut self, terms: &Terms, name: &str) -> Swap {
-        self.begin_step(terms);
-        self.edit(|notes| notes.set_step(name, StepState::Open));
-        let mut swap = self.renew(terms);
-        (swap.write.is_claim, swap.write.upholds_run) = (true, true);
-        swap
+        self.notes_mut().set_step(name, StepState::Open);
+        let Swap { expected, write } = self.renew(terms);
+        Swap { expected, write: write.with_role(Role::Checkpoint) }
+    }
+
+    pub(crate) fn start_effect(&mut self) {
+        self.reach(StepStage::Running);
     }
 
     /// Notes the step's value, for the next write. Returns whether that is within the limit.
@@ -150,103 +175,186 @@ impl Hold {
         name: &str,
         value: Option<Vec<u8>>,
     ) -> bool {
-        let used: usize = self.notes().steps.iter().map(value_length).sum();
-        let value = value.filter(|value| used.saturating_add(value.len()) <= terms.max_step_values);
+        let value = value.filter(|value| has_room(terms, self.notes(), name, value));
         let is_kept = value.is_some();
-        self.edit(|notes| {
-            notes.set_step(name, value.map_or(StepState::ValueLost, StepState::Finished));
-        });
-        self.progress.get_or_insert_default().current = None;
+        let notes = self.notes_mut();
+        notes.set_step(name, value.map_or(StepState::ValueLost, StepState::Finished));
+        notes.supplement.failed_checks = 0;
+        self.submit.doubtful = true;
+        self.reach(StepStage::Finished);
         is_kept
+    }
+
+    /// The step counts for this run only now, since a handler that gave up on it knows nothing.
+    pub(crate) fn hand_over_step(&mut self) {
+        self.progress_mut().current = None;
     }
 
     /// The write that commits with a transaction step's rows. This owner learns of it only by
     /// [`adopt`](Self::adopt), so that no other write can record a step that was rolled back.
+    #[cfg(any(test, feature = "mysql", feature = "postgres", feature = "sqlite"))]
     pub(crate) fn transaction_step(
         &mut self,
         terms: &Terms,
         name: &str,
-        value: Option<Vec<u8>>,
+        value: Vec<u8>,
     ) -> (Write, bool) {
         let mut committed = self.clone();
-        let is_kept = committed.finish_step(terms, name, value);
+        let is_kept = committed.finish_step(terms, name, Some(value));
         let write = committed.renew(terms).write;
         self.renewals = committed.renewals;
         (write, is_kept)
     }
 
-    pub(crate) fn after_transaction_step(&mut self, committed: &Write) {
-        self.adopt(&committed.value);
-        self.progress.get_or_insert_default().current = None;
-    }
-
     /// This try of the step had no effect. Returns whether no earlier one had any either, so that
     /// the handler may go on.
-    pub(crate) fn undo_step(&mut self, recovery: Recovery) -> bool {
-        let current = self.progress.get_or_insert_default().current.take();
-        if current.is_some_and(|current| current.was_open) && recovery != Recovery::Check {
-            self.obstruct(Obstacle::Passing);
-            return false;
+    pub(crate) fn undo_step(&mut self) -> bool {
+        match self.progress_mut().current.take() {
+            Some(step) if !step.was_open || step.recovery == Recovery::Check => {
+                self.notes_mut().drop_open_step(&step.name);
+                true
+            }
+            _ => {
+                self.obstruct(AT_ONCE);
+                false
+            }
         }
-        self.edit(|notes| notes.drop_open_step());
-        true
     }
 
-    /// The step failed, and may have taken effect.
+    /// The step failed. It may have taken effect, if it had started.
     pub(crate) fn fail_step(&mut self) {
-        let current = self.progress.get_or_insert_default().current.take();
-        self.obstruct(current.map_or(Obstacle::Passing, |current| current.obstacle));
+        let obstacle = self.current().map_or(AT_ONCE, CurrentStep::obstacle);
+        if self.current().is_some_and(|step| step.stage == StepStage::Opening) {
+            self.undo_step();
+        }
+        self.progress_mut().current = None;
+        self.obstruct(obstacle);
     }
 
     /// A transaction step's rows may have been committed without it.
+    #[cfg(any(test, feature = "mysql", feature = "postgres", feature = "sqlite"))]
     pub(crate) fn escape_step(&mut self, name: &str) {
-        self.edit(|notes| notes.set_step(name, StepState::Open));
+        self.notes_mut().set_step(name, StepState::Open);
+        self.obstruct(Obstacle::Lasting);
+    }
+
+    /// Keeps the run from going on, since a retry would only meet the same mistake.
+    pub(crate) fn stop_steps(&mut self) {
+        self.obstruct(Obstacle::Lasting);
+    }
+
+    /// Keeps the run from going on, and lets an operator replace the step's value.
+    pub(crate) fn note_unreadable_step(&mut self, name: &str) {
+        self.notes_mut().supplement.unreadable_step = Some(name.to_owned());
         self.obstruct(Obstacle::Lasting);
     }
 
     /// Counts a step as met, and gives its state.
     pub(crate) fn read_step(&mut self, name: &str) -> Option<StepState> {
         let state = self.notes().step(name)?.clone();
-        let read = &mut self.progress.get_or_insert_default().read;
-        if !read.iter().any(|read| read == name) {
-            read.push(name.to_owned());
-        }
+        add_once(&mut self.progress_mut().read, name);
         Some(state)
     }
 
-    /// The first obstacle stands, since later ones follow from it.
-    pub(crate) fn obstruct(&mut self, obstacle: Obstacle) {
-        self.progress.get_or_insert_default().obstacle.get_or_insert(obstacle);
+    /// Lets the run pass this step, whatever its state. The record keeps it, for a rollback.
+    pub(crate) fn retire_step(&mut self, name: &str) {
+        add_once(&mut self.progress_mut().retired, name);
     }
 
     pub(crate) fn has_begun_steps(&self, terms: &Terms) -> bool {
-        terms.resumable && self.submit.doubtful
+        terms.mode == Mode::Steps && self.submit.doubtful
+    }
+
+    pub(crate) fn is_in_steps_effect(&self) -> bool {
+        self.current().is_some_and(|step| step.stage != StepStage::Planned)
+    }
+
+    /// Whether every step that this run asked for gave its value, or had no effect.
+    pub(crate) fn are_steps_in_order(&self) -> bool {
+        self.progress.as_ref().is_none_or(|it| it.current.is_none() && it.obstacle.is_none())
+    }
+
+    /// A recorded step that keeps the handler's answer from ending the submit.
+    pub(crate) fn unmet_step(&self) -> Option<&str> {
+        let is_past = |step| self.progress.as_ref().is_some_and(|progress| progress.is_past(step));
+        self.notes().steps.iter().find(|step| !is_past(step)).map(|step| &*step.name)
     }
 
     /// Whether the handler's answer may end the submit.
     pub(crate) fn may_finish(&self) -> bool {
-        let none = Progress::default();
-        let progress = self.progress.as_deref().unwrap_or(&none);
-        let is_behind = |step| progress.has_met(step) && step.state != StepState::Open;
-        progress.current.is_none()
-            && progress.obstacle.is_none()
-            && self.notes().steps.iter().all(is_behind)
+        self.are_steps_in_order() && self.unmet_step().is_none()
     }
 
-    /// What the client of a submit that is left unfinished hears. `has_answered` says that the
-    /// handler gave an answer that would have ended it.
-    pub(crate) fn unfinished(&self, terms: &Terms, has_answered: bool) -> Verdict {
-        let progress = self.progress.as_deref();
-        let obstacle = progress.and_then(|progress| {
-            progress.obstacle.or(progress.current.as_ref().map(|current| current.obstacle))
-        });
-        // A handler that answers without having met its steps would do so again.
-        match obstacle.unwrap_or(if has_answered { Obstacle::Lasting } else { Obstacle::Passing }) {
-            Obstacle::Passing => Verdict::InDoubt(Some(Duration::ZERO)),
+    /// The run is over, so a step that it was still waiting for has failed.
+    pub(super) fn close_steps(&mut self) -> Option<Obstacle> {
+        if self.current().is_some() {
+            self.fail_step();
+        }
+        self.progress.as_ref()?.obstacle
+    }
+
+    /// Gives what the client of a submit that is left unfinished hears.
+    pub(super) fn leave_unfinished(
+        &mut self,
+        terms: &Terms,
+        obstacle: Option<Obstacle>,
+    ) -> Verdict {
+        // Only a run whose own check has failed makes the next one wait.
+        if !matches!(obstacle, Some(Obstacle::Passing(pause)) if !pause.is_zero()) {
+            self.notes_mut().supplement.failed_checks = 0;
+        }
+        match obstacle.unwrap_or(AT_ONCE) {
+            Obstacle::Passing(pause) => Verdict::InDoubt(Some(pause)),
             Obstacle::Grace(left) => Verdict::InGrace(left),
             // The sweep takes it up once the client has been away that long.
             Obstacle::Lasting => Verdict::InDoubt(terms.reconciler.as_ref().map(|_| terms.grace)),
         }
+    }
+
+    /// Makes this a run that follows such earlier runs, and gives the value that says so.
+    #[cfg(feature = "testing")]
+    pub(crate) fn pretend(
+        &mut self,
+        terms: &Terms,
+        is_in_doubt: bool,
+        finished: Vec<(String, Vec<u8>)>,
+        open: Option<String>,
+    ) -> Write {
+        let finished = finished.into_iter().map(|(name, value)| (name, StepState::Finished(value)));
+        for (name, state) in finished.chain(open.map(|name| (name, StepState::Open))) {
+            self.notes_mut().set_step(&name, state);
+        }
+        if is_in_doubt || self.notes().has_begun {
+            (self.submit.doubtful, self.reason) = (true, Reason::Resume { idle: Duration::ZERO });
+        }
+        let write = self.renew(terms).write;
+        self.value = write.value.clone();
+        write
+    }
+
+    /// The first obstacle stands, since later ones follow from it.
+    fn obstruct(&mut self, obstacle: Obstacle) {
+        self.progress_mut().obstacle.get_or_insert(obstacle);
+    }
+
+    fn reach(&mut self, stage: StepStage) {
+        self.progress_mut().current.iter_mut().for_each(|step| step.stage = stage);
+    }
+
+    pub(super) fn current(&self) -> Option<&CurrentStep> {
+        self.progress.as_ref()?.current.as_ref()
+    }
+
+    fn progress_mut(&mut self) -> &mut Progress {
+        self.progress.get_or_insert_default()
+    }
+}
+
+impl CurrentStep {
+    /// What a retry finds if the run ends here.
+    fn obstacle(&self) -> Obstacle {
+        let stays_open = self.stage == StepStage::Running && self.recovery == Recovery::Stop;
+        if stays_open { Obstacle::Lasting } else { AT_ONCE }
     }
 }
 
@@ -254,11 +362,24 @@ impl Progress {
     fn has_met(&self, step: &StepRecord) -> bool {
         self.asked_for.contains(&step.name) || self.read.contains(&step.name)
     }
+
+    fn is_past(&self, step: &StepRecord) -> bool {
+        self.retired.contains(&step.name) || (self.has_met(step) && step.state != StepState::Open)
+    }
 }
 
-fn value_length(step: &StepRecord) -> usize {
-    match &step.state {
-        StepState::Finished(value) => value.len(),
-        StepState::Open | StepState::ValueLost => 0,
+fn add_once(names: &mut Vec<String>, name: &str) {
+    if !names.iter().any(|known| known == name) {
+        names.push(name.to_owned());
     }
+}
+
+/// Whether `value` fits beside the values of the other steps.
+pub(super) fn has_room(terms: &Terms, notes: &Notes<'_>, name: &str, value: &[u8]) -> bool {
+    let length = |step: &StepRecord| match &step.state {
+        StepState::Finished(other) if step.name != name => other.len(),
+        _ => 0,
+    };
+    notes.steps.iter().map(length).sum::<usize>().saturating_add(value.len())
+        <= terms.max_step_values
 }

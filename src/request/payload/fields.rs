@@ -35,15 +35,37 @@ impl Fields {
     }
 
     /// Hashes the count, then each name and value, sorted by name.
-    pub(super) fn hash_into(self, hasher: &mut Sha256) {
-        let Self { text, mut spans } = self;
-        let name = |span: &Span| &text[span.name as usize..span.value as usize];
-        spans.sort_by(|a, b| name(a).cmp(name(b)));
+    pub(super) fn hash_into(mut self, hasher: &mut Sha256) -> Self {
+        let Self { text, spans } = &mut self;
+        spans.sort_by(|a, b| a.name(text).cmp(b.name(text)));
         hash_number(hasher, spans.len());
-        for span in &spans {
-            hash_framed(hasher, name(span));
+        for span in &*spans {
+            hash_framed(hasher, span.name(text));
             hash_framed(hasher, &text[span.value as usize..span.end as usize]);
         }
+        self
+    }
+
+    /// Adds to `order` what sorting has lost, if a name is repeated. Where other fields stand
+    /// between its values, as in `id=1&gift=on&id=2`, the order says which belong together.
+    pub(super) fn hash_order(&self, order: &mut Option<Sha256>) {
+        let pairs = self.spans.array_windows();
+        let mut repeats =
+            pairs.filter(|[a, b]| a.name(&self.text) == b.name(&self.text)).peekable();
+        if repeats.peek().is_some() {
+            let is_interleaved = repeats.any(|[a, b]| a.end != b.name);
+            let order = order.get_or_insert_default();
+            order.update([u8::from(is_interleaved)]);
+            for span in self.spans.iter().filter(|_| is_interleaved) {
+                order.update(span.name.to_be_bytes());
+            }
+        }
+    }
+}
+
+impl Span {
+    fn name<'a>(&self, text: &'a [u8]) -> &'a [u8] {
+        &text[self.name as usize..self.value as usize]
     }
 }
 
@@ -60,4 +82,22 @@ pub(super) fn hash_number(hasher: &mut Sha256, mut number: usize) {
         number >>= 7;
     }
     hasher.update([number as u8]);
+}
+
+/// The first byte that is hashed. It keeps digests that were made in different ways apart.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
+pub(super) enum HashedAs {
+    Json = b'J',
+    Form = b'F',
+    Multipart = b'M',
+    Opaque = b'O',
+    Exact = b'B',
+    Custom = b'C',
+}
+
+impl HashedAs {
+    pub(super) fn hasher(self) -> Sha256 {
+        Sha256::new_with_prefix([self as u8])
+    }
 }

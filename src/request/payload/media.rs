@@ -4,8 +4,7 @@ use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue};
 use mediatype::MediaType;
 
-use super::Kind;
-use super::fields::Fields;
+use super::fields::{Fields, HashedAs};
 
 const JSON: &str = "application/json";
 const FORM: &str = "application/x-www-form-urlencoded";
@@ -61,17 +60,17 @@ impl<'a> Media<'a> {
     }
 
     /// The headers to hash, less what a body that was parsed as `kind` makes redundant.
-    pub(super) fn fields(&self, kind: Kind) -> Fields {
+    pub(super) fn fields(&self, kind: HashedAs) -> Fields {
         let mut fields = Fields::default();
         let mut push_type = |text: &[u8]| {
-            if kind != Kind::Json || text != JSON.as_bytes() {
+            if kind != HashedAs::Json || text != JSON.as_bytes() {
                 fields.push(b"content-type", text);
             }
         };
         match self {
             Self::PlainJson => push_type(JSON.as_bytes()),
             Self::Typed(ty) => {
-                push_type(ty.text((kind == Kind::Multipart).then_some("boundary")).as_bytes());
+                push_type(ty.text((kind == HashedAs::Multipart).then_some("boundary")).as_bytes());
             }
             Self::Other(headers) => {
                 for value in headers.get_all(CONTENT_TYPE) {

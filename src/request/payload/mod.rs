@@ -1,11 +1,10 @@
 //! Digests of what a request carries.
 //!
-//! A digest is stored, so its value can never change. `docs/payloads.md` specifies it.
+//! A digest is stored, so its value can never change. `docs/architecture.md` specifies it.
 
 mod fields;
 mod form;
 mod json;
-mod long_header;
 mod media;
 mod multipart;
 #[cfg(test)]
@@ -17,10 +16,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::request::Parts;
-use sha2::{Digest, Sha256};
+use sha2::Digest;
 
-use fields::{Fields, hash_framed};
-use media::{Media, Syntax};
+use self::fields::{Fields, HashedAs, hash_framed};
+use self::media::{Media, Syntax};
+use crate::format::Tag;
+use crate::response::{Rejection, RejectionKind};
 
 /// Offsets into a body's canonical form are 32 bits wide. A longer body is hashed as bytes.
 const MAX_PARSED_LEN: usize = 1 << 28;
@@ -35,8 +36,9 @@ pub enum Payload {
     /// percent-encoding of form and query fields, multipart boundaries, and the spelling of
     /// `Content-Type`.
     ///
-    /// Numbers are compared by their text, and repeated names keep their order. A body that does
-    /// not parse as its type is compared byte for byte.
+    /// Numbers are compared by their text, and repeated names keep their order. If other fields
+    /// stand between the values of a repeated name, the order of all the fields counts. A body that
+    /// does not parse as its type is compared byte for byte.
     #[default]
     Canonical,
     /// Byte for byte: the query, `Content-Type`, `Content-Encoding` and the body.
@@ -70,19 +72,42 @@ impl Payload {
     /// ```
     pub fn from_fn<T: AsRef<[u8]>>(f: impl Fn(&Parts, &[u8]) -> T + Send + Sync + 'static) -> Self {
         Self::Custom(PayloadFn(Arc::new(move |head, body| {
-            Kind::Custom.hasher().chain_update(f(head, body)).finalize().into()
+            HashedAs::Custom.hasher().chain_update(f(head, body)).finalize().into()
         })))
     }
 
-    /// The digest of a request's payload, or `None` for [`Payload::Ignore`].
-    pub(crate) fn digest(&self, head: &Parts, body: &Bytes) -> Option<[u8; 32]> {
-        match self {
-            Self::Canonical => Some(canonical_digest(head, body)),
+    pub(crate) fn fingerprint(&self, head: &Parts, body: &Bytes) -> Result<Fingerprint, Rejection> {
+        let digest = match self {
+            Self::Canonical => {
+                let media = Media::of(&head.headers);
+                if let Syntax::Multipart { boundary } = media.syntax()
+                    && multipart::has_long_header(body, boundary)
+                {
+                    let detail = "A header of a multipart field has more than 64 parameters.";
+                    return Err(Rejection::new(RejectionKind::BodyUnreadable, detail));
+                }
+                let (digest, order) = canonical(head.uri.query().unwrap_or_default(), &media, body);
+                return Ok(Fingerprint { digest: Some(digest), order });
+            }
             Self::Bytes => Some(exact_digest(head, body)),
             Self::Ignore => None,
             Self::Custom(PayloadFn(f)) => Some(f(head, body)),
-        }
+        };
+        Ok(Fingerprint { digest, order: None })
     }
+}
+
+/// What two requests with the same payload share.
+pub(crate) struct Fingerprint {
+    /// `None` for [`Payload::Ignore`].
+    pub(crate) digest: Option<[u8; 32]>,
+    /// The order of the fields, if a name is repeated. It is stored beside the digest.
+    pub(crate) order: Option<Tag>,
+}
+
+/// The digest of a request that has this JSON body and nothing else.
+pub(crate) fn json_digest(json: &Bytes) -> [u8; 32] {
+    canonical("", &Media::PlainJson, json).0
 }
 
 /// Whether the body is of a type that [`form_fields`] reads.
@@ -99,51 +124,37 @@ pub(crate) fn form_fields(head: &Parts, body: &Bytes, name: &str) -> Vec<Vec<u8>
     }
 }
 
-/// The first byte that is hashed. It keeps digests that were made in different ways apart.
-#[derive(Clone, Copy, PartialEq)]
-#[repr(u8)]
-enum Kind {
-    Json = b'J',
-    Form = b'F',
-    Multipart = b'M',
-    Opaque = b'O',
-    Exact = b'B',
-    Custom = b'C',
-}
-
-impl Kind {
-    fn hasher(self) -> Sha256 {
-        Sha256::new_with_prefix([self as u8])
-    }
-}
-
-fn canonical_digest(head: &Parts, body: &Bytes) -> [u8; 32] {
-    let media = Media::of(&head.headers);
-    let begin = |kind: Kind| {
-        let mut hasher = kind.hasher();
-        form::fields(head.uri.query().unwrap_or_default().as_bytes()).hash_into(&mut hasher);
-        media.fields(kind).hash_into(&mut hasher);
-        hasher
-    };
-    let with_fields = |kind: Kind, fields: Fields| {
-        let mut hasher = begin(kind);
-        fields.hash_into(&mut hasher);
-        hasher
-    };
-    let parsed = match media.syntax() {
-        _ if body.len() > MAX_PARSED_LEN => None,
-        Syntax::Json => json::canonical(body).map(|text| begin(Kind::Json).chain_update(text)),
-        Syntax::Form => Some(with_fields(Kind::Form, form::fields(body))),
-        Syntax::Multipart { boundary } => {
-            multipart::fields(body, boundary).map(|parts| with_fields(Kind::Multipart, parts))
+fn canonical(query: &str, media: &Media<'_>, body: &Bytes) -> ([u8; 32], Option<Tag>) {
+    let (mut json, mut fields) = (None, None);
+    let kind = match media.syntax() {
+        _ if body.len() > MAX_PARSED_LEN => HashedAs::Opaque,
+        Syntax::Json => {
+            json = json::canonical(body);
+            json.as_ref().map_or(HashedAs::Opaque, |_| HashedAs::Json)
         }
-        Syntax::Opaque => None,
+        Syntax::Form => {
+            fields = Some(form::fields(body));
+            HashedAs::Form
+        }
+        Syntax::Multipart { boundary } => {
+            fields = multipart::fields(body, boundary);
+            fields.as_ref().map_or(HashedAs::Opaque, |_| HashedAs::Multipart)
+        }
+        Syntax::Opaque => HashedAs::Opaque,
     };
-    parsed.unwrap_or_else(|| begin(Kind::Opaque).chain_update(body)).finalize().into()
+    let (mut hasher, mut order) = (kind.hasher(), None);
+    form::fields(query.as_bytes()).hash_into(&mut hasher).hash_order(&mut order);
+    media.fields(kind).hash_into(&mut hasher);
+    match (json, fields) {
+        (Some(text), _) => hasher.update(text),
+        (_, Some(fields)) => fields.hash_into(&mut hasher).hash_order(&mut order),
+        (None, None) => hasher.update(body),
+    }
+    (hasher.finalize().into(), order.and_then(|order| order.finalize().first_chunk().copied()))
 }
 
 fn exact_digest(head: &Parts, body: &[u8]) -> [u8; 32] {
-    let mut hasher = Kind::Exact.hasher();
+    let mut hasher = HashedAs::Exact.hasher();
     hash_framed(&mut hasher, head.uri.query().unwrap_or_default().as_bytes());
     let mut headers = Fields::default();
     for name in [CONTENT_ENCODING, CONTENT_TYPE] {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use http::HeaderName;
 use http::request::Parts;
 
-use self::source::{Found, Source};
+use self::source::{FoundId, Source};
 use self::user::Breadth;
 pub(crate) use self::user::User;
 use super::Ambiguous;
@@ -76,8 +76,8 @@ impl Scope {
 
     /// One scope for everybody, for routes with no user, such as a webhook's.
     ///
-    /// Whoever sends the same key and payload gets the stored response. After [`or`](Self::or),
-    /// a repeat with no key may be a stranger's, so it gets `duplicate` and no response is stored.
+    /// Whoever sends the same key and payload gets the stored response. A repeat with no key may
+    /// be a stranger's, so it gets `duplicate`, and no response is stored for it.
     pub fn shared() -> Self {
         Self::of("shared".to_owned(), Source::Shared)
     }
@@ -127,6 +127,23 @@ impl Scope {
         Some(User { source: label.into(), id: id.as_bytes().into(), breadth: Breadth::Person })
     }
 
+    /// Whether every id that it finds is a user's own, so that it is safe to lock by the id alone.
+    /// A visitor chooses a cookie or a host, and after `or` may be someone with a user's id.
+    pub(crate) fn finds_only_users(&self) -> bool {
+        let is_fixed = |scope: &Self| {
+            matches!(scope.choices[..], [(_, Choice::One(Source::Host | Source::Shared))])
+        };
+        match &self.choices[..] {
+            [(_, Choice::One(source))] => matches!(source, Source::Function(_) | Source::Header(_)),
+            [(_, Choice::Both(first, second))] => {
+                let parts = [first, second];
+                parts.iter().any(|part| part.finds_only_users())
+                    && parts.iter().all(|part| part.finds_only_users() || is_fixed(part))
+            }
+            _ => false,
+        }
+    }
+
     /// Whether any request can have a user with exactly this id.
     pub(crate) fn can_find(&self, id: &str) -> bool {
         self.choices.iter().any(|(_, choice)| match choice {
@@ -167,9 +184,9 @@ impl Scope {
 
     fn first<'a>(
         &'a self,
-        read: &mut impl FnMut(&Source) -> Found<'a>,
+        read: &mut impl FnMut(&Source) -> FoundId<'a>,
     ) -> Result<Option<User<'a>>, Ambiguous> {
-        for (position, (label, choice)) in self.choices.iter().enumerate() {
+        for (label, choice) in &self.choices {
             let user = match choice {
                 Choice::One(source) => read(source)?.filter(|id| !id.is_empty()).map(|id| {
                     let breadth = match source {
@@ -182,11 +199,8 @@ impl Scope {
                 Choice::Both(first, second) => (first.first(read)?.zip(second.first(read)?))
                     .map(|(first, second)| User::pair(label, &first, &second)),
             };
-            if let Some(mut user) = user {
-                if position > 0 && user.breadth != Breadth::Person {
-                    user.breadth = Breadth::Strangers;
-                }
-                return Ok(Some(user));
+            if user.is_some() {
+                return Ok(user);
             }
         }
         Ok(None)

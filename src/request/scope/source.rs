@@ -6,12 +6,11 @@ use std::sync::Arc;
 use http::HeaderName;
 use http::header::{COOKIE, HOST};
 use http::request::Parts;
-use http::uri::Authority;
 
 use crate::ConfigError;
-use crate::request::{Ambiguous, only};
+use crate::request::{Ambiguous, host, only};
 
-pub(super) type Found<'a> = Result<Option<Cow<'a, [u8]>>, Ambiguous>;
+pub(super) type FoundId<'a> = Result<Option<Cow<'a, [u8]>>, Ambiguous>;
 type FindUser = dyn Fn(&Parts) -> Option<String> + Send + Sync;
 
 const EVERYBODY: &[u8] = b"all";
@@ -39,7 +38,7 @@ impl Source {
         }
     }
 
-    pub(super) fn find<'a>(&self, head: &'a Parts) -> Found<'a> {
+    pub(super) fn find<'a>(&self, head: &'a Parts) -> FoundId<'a> {
         match self {
             Self::Function(find) => Ok(find(head).map(|id| id.into_bytes().into())),
             Self::Header(Ok(name)) => only(
@@ -63,27 +62,26 @@ impl Source {
                 // HTTP/2 has it in the URI. With both, there is no telling which the app reads.
                 let in_uri = head.uri.authority().map(|authority| authority.as_str().as_bytes());
                 let in_headers = head.headers.get_all(HOST).iter().map(|value| value.as_bytes());
-                Ok(only(in_uri.into_iter().chain(in_headers).map(host))?.flatten())
+                Ok(only(in_uri.into_iter().chain(in_headers).map(host_id))?.flatten())
             }
             Self::Shared => Ok(Some(EVERYBODY.into())),
         }
     }
 
     /// What [`find`](Self::find) gives for a request that had the next of `ids` in this place.
-    pub(super) fn take<'a>(&self, ids: &mut impl Iterator<Item = &'a str>) -> Found<'a> {
+    pub(super) fn take<'a>(&self, ids: &mut impl Iterator<Item = &'a str>) -> FoundId<'a> {
         Ok(match self {
             Self::Shared => Some(EVERYBODY.into()),
-            Self::Host => ids.next().and_then(|id| host(id.as_bytes())),
+            Self::Host => ids.next().and_then(|id| host_id(id.as_bytes())),
             _ => ids.next().map(|id| id.as_bytes().into()),
         })
     }
 }
 
 /// One spelling. Behind a proxy the scheme is unknown, so both default ports are left out.
-fn host<'a>(text: &[u8]) -> Option<Cow<'a, [u8]>> {
-    let authority = Authority::try_from(text.trim_ascii()).ok()?;
-    let name = authority.host().trim_end_matches('.').to_ascii_lowercase();
-    let host = match authority.port_u16() {
+fn host_id<'a>(text: &[u8]) -> Option<Cow<'a, [u8]>> {
+    let (name, port) = host::parse(text)?;
+    let host = match port {
         None | Some(80 | 443) => name,
         Some(port) => format!("{name}:{port}"),
     };

@@ -20,8 +20,6 @@ pub(super) enum Breadth {
     Host,
     /// Everybody, or everybody of the tenant that it is paired with.
     Crowd,
-    /// Either of those, in place of the person that the scope looked for first.
-    Strangers,
 }
 
 impl<'a> User<'a> {
@@ -30,7 +28,7 @@ impl<'a> User<'a> {
         Self { source: "job".into(), id: scope.as_bytes().into(), breadth: Breadth::Person }
     }
 
-    /// The user with this id, wherever it came from, as a lock that is `by_user_id` knows them.
+    /// The user with this id, wherever it came from, as a lock identifies them.
     pub(crate) fn by_id(id: &'a [u8]) -> Self {
         Self { source: "id".into(), id: id.into(), breadth: Breadth::Person }
     }
@@ -40,7 +38,7 @@ impl<'a> User<'a> {
         let lengths = (first.id.len(), first.source.len());
         let source =
             format!("{label} {} {} {} {}", lengths.0, lengths.1, first.source, second.source);
-        let breadth = [Breadth::Strangers, Breadth::Crowd, Breadth::Person]
+        let breadth = [Breadth::Crowd, Breadth::Person]
             .into_iter()
             .find(|breadth| [first.breadth, second.breadth].contains(breadth))
             .unwrap_or(Breadth::Host);
@@ -51,9 +49,9 @@ impl<'a> User<'a> {
         &self.id
     }
 
-    /// Whether the scope found no person, and fell back to an id that strangers share.
-    pub(crate) fn is_among_strangers(&self) -> bool {
-        self.breadth == Breadth::Strangers
+    /// Whether the id is one person's, and not one that strangers share.
+    pub(crate) fn is_person(&self) -> bool {
+        self.breadth == Breadth::Person
     }
 
     /// The id of this user's record of one kind, which `identity` tells from the others.

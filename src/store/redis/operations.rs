@@ -84,7 +84,7 @@ impl Operations {
     fn load(&self, write: &Write, expected: usize) -> CallLoad {
         let size = (write.value.len() + expected).max(self.sizes.expect(write.id));
         self.sizes.note(write.id, write.value.len());
-        let waits_for_replicas = self.waits_for_replicas && (write.is_claim || write.upholds_run);
+        let waits_for_replicas = self.waits_for_replicas && write.is_durable();
         CallLoad { starts_run: write.starts_run(), waits_for_replicas, size }
     }
 

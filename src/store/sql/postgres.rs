@@ -180,7 +180,7 @@ impl Dialect for Postgres {
 
     fn insert_args(write: &Write) -> Vec<Arg<'_>> {
         let [id, value, ttl] = Arg::of(write);
-        vec![id, value, ttl, Arg::Int(write.is_provisional.into())]
+        vec![id, value, ttl, Arg::Int(write.is_provisional().into())]
     }
 
     /// sqlx gives the statements of every connection the same names. Behind a pooler that does not

@@ -52,7 +52,7 @@ impl<D: Dialect> SqlRecords<D> {
 
     pub(super) async fn insert(self: &Arc<Self>, write: Write) -> Result<Written, StoreError> {
         self.purge.ensure_running();
-        if write.is_provisional
+        if write.is_provisional()
             && !D::IS_EMBEDDED
             && write.value.len() <= LONGEST_VALUE
             && !self.pool.is_open(write.id)
@@ -76,7 +76,7 @@ impl<D: Dialect> SqlRecords<D> {
                 let (this, write) = (Arc::clone(self), write.clone());
                 let result = finish(async move {
                     let result = this.insert_or_revive(&mut connection, &write).await;
-                    if write.is_provisional && matches!(result, Ok(Some(Written::Applied))) {
+                    if write.is_provisional() && matches!(result, Ok(Some(Written::Applied))) {
                         this.pool.hand_on(connection);
                     } else {
                         connection.give_back_after(&result);

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::super::{Ending, Found, Hold, Next, grace_left, meet};
-use super::claims::WISH;
+use super::super::resolve::grace_left;
+use super::super::{Ending, Found, Hold, Next, meet};
+use super::claims::{WISH, description};
 use super::scenarios::{TICK, reconciled, resumable, terms};
 use super::world::SUBMIT;
-use crate::engine::notes::Description;
 use crate::engine::terms::{Kind, Terms};
 use crate::store::Write;
 
@@ -18,7 +18,7 @@ fn read(write: &Write, age: Duration) -> Found {
 fn claim(terms: &Terms, owner: u8, found: Option<&Found>) -> (Hold, Write) {
     let Next::Claim(prior) = meet(terms, WISH, found) else { panic!("it cannot be claimed") };
     let (hold, swap) =
-        Hold::claim(terms, SUBMIT, WISH, Description::default(), [owner; 16], prior.as_deref());
+        Hold::claim(terms, SUBMIT, WISH, &description(), [owner; 16], prior.as_deref());
     (hold, swap.write)
 }
 
@@ -43,6 +43,7 @@ fn a_resumed_run_that_takes_no_steps_gets_a_grace_of_its_own() {
 fn quick_retries_serve_no_more_of_the_grace_than_has_passed() {
     let (terms, instant) = (resumable(terms(Kind::Key)), Duration::from_micros(10));
     let (mut first, write) = claim(&terms, 0, None);
+    first.begin_step(&terms).unwrap();
     first.open_step(&terms, "charge");
     let mut doubt = end_unknown(&terms, (first, write), instant);
     for owner in 1..=100 {

@@ -1,4 +1,4 @@
-//! An owner's first write and its last, as `engine::claim` and `engine::settle` make them.
+//! An owner's first write and its last, as `engine::claim` and `engine::lease` make them.
 
 use std::time::Duration;
 
@@ -12,12 +12,16 @@ use super::scenarios::terms;
 use super::turn::{Actor, Turn};
 use super::world::{LOCK, SUBMIT, World};
 use crate::RecordId;
-use crate::engine::notes::Description;
-use crate::engine::record::State;
 use crate::engine::terms::{Kind, Terms};
+use crate::format::Description;
+use crate::format::{Origin, State};
 
 pub(super) const WISH: Wish =
-    Wish { payload: Some([1; 32]), is_sweep: false, covers_other_routes: false };
+    Wish { payload: Some([1; 32]), origin: Origin { host: None, order: None }, is_sweep: false };
+
+pub(super) fn description() -> Description<'static> {
+    Description { method: Some("POST".into()), ..Description::default() }
+}
 
 /// It has seen that it may claim.
 #[derive(Clone, Hash)]
@@ -78,7 +82,7 @@ impl Turn<'_> {
     fn claim(&mut self, claiming: &Claiming) -> Option<Hold> {
         let (&Claiming { id, instance, wish, .. }, prior) = (claiming, claiming.prior.as_deref());
         let (terms, owner) = (self.terms(instance, id), self.world.new_owner());
-        let (mut hold, swap) = Hold::claim(&terms, id, wish, Description::default(), owner, prior);
+        let (mut hold, swap) = Hold::claim(&terms, id, wish, &description(), owner, prior);
         if let Reason::Lookup { time_left, .. } = hold.reason {
             self.require(hold.submit.retention() == time_left, "a lookup keeps the expiry");
         }
@@ -153,8 +157,8 @@ impl Turn<'_> {
         else {
             return self.world.actors.push(Actor::Settling(settling));
         };
-        let own = self.world.value(hold.id).and_then(|value| hold.own(value));
-        let is_done = own.is_some_and(|(record, _)| matches!(record.state, State::Done { .. }));
+        let own = self.world.value(hold.id).and_then(|value| hold.own_state(value));
+        let is_done = matches!(own, Some(State::Done { .. }));
         let is_stored = matches!(settled, Settled::AsAsked | Settled::DoneEarlier);
         if settlement.purpose == Purpose::Effect {
             self.require(is_stored == is_done, "a success is known to be stored only if it is");

@@ -1,55 +1,51 @@
-//! An operator, and an instance of version 0.1.0, which reads and writes only a value's head.
+//! An operator, who settles a doubt by what the books say.
 
 use bytes::Bytes;
 
-use super::super::{Finding, RecordState, Swap, grace_left, is_same_run, resolve, state_of};
-use super::claims::WISH;
+use super::super::resolve::grace_left;
+use super::super::{Finding, RecordState, ResolveError, resolve, state_of};
 use super::runs::answer;
 use super::scenarios::Op;
 use super::turn::{Actor, Turn};
 use super::world::{SUBMIT, notes_in};
-use crate::engine::notes::{Notes, StepState};
-use crate::engine::record::{FREE_LIFETIME, Record, State, Submit};
-use crate::store::{Write, millis};
+use crate::format::Notes;
 
 /// It has looked a doubt up, and has yet to say what it found.
 #[derive(Clone, Hash)]
 pub(super) struct Operator {
     seen: Bytes,
-    is_done: bool,
+    books: Books,
 }
 
-#[derive(Clone, Hash)]
-pub(super) struct OldRun {
-    claim: Record,
-    pub(super) has_lapsed: bool,
+#[derive(Clone, Copy, PartialEq, Hash)]
+pub(super) enum Books {
+    AllLanded,
+    /// The open step has taken these effects.
+    StepLanded(&'static str, u8),
+    /// It speaks of the open step, if there are steps.
+    NothingLanded,
 }
 
 impl Turn<'_> {
-    /// What the books say of a doubt. "No effect" speaks of the open step, if there are steps.
-    pub(super) fn look_up(&self, notes: &Notes<'_>) -> Finding {
-        let (landed, all) = (self.world.landed, self.scenario.effects);
-        let is_open = |name| notes.step(name) == Some(&StepState::Open);
-        let has_landed = |op: &Op| match *op {
-            Op::Step(name, effects, _) => is_open(name) && landed & effects != 0,
-            _ => false,
+    pub(super) fn look_up(&self, notes: &Notes<'_>) -> Books {
+        let (landed, open) = (self.world.landed, notes.open_steps().last());
+        let landed_step = |op: &Op| match *op {
+            Op::Step(name, effects, _) if Some(name) == open && landed & effects != 0 => {
+                Some(Books::StepLanded(name, effects))
+            }
+            _ => None,
         };
-        if landed == all {
-            Finding::Done(answer(all))
-        } else if self.scenario.instances[0].handler.iter().any(has_landed) {
-            Finding::CannotTell
-        } else {
-            Finding::NoEffect
+        if landed == self.scenario.effects {
+            return Books::AllLanded;
         }
+        let mut ops = self.scenario.instances.iter().flat_map(|instance| instance.handler);
+        ops.find_map(landed_step).unwrap_or(Books::NothingLanded)
     }
 
     /// Does as the manual says: makes sure that the run is over, waits for the grace, and looks.
     pub(super) fn look_as_operator(&mut self) {
         let terms = &self.scenario.instances[0].terms;
-        let is_under_way = |actor: &Actor| match actor {
-            Actor::Running(_) => !terms.recovers(),
-            actor => matches!(actor, Actor::Old(_)),
-        };
+        let is_under_way = |actor: &Actor| matches!(actor, Actor::Running(_)) && !terms.recovers();
         let Some(found) = self.world.read(SUBMIT) else { return };
         if state_of(&found) != Some(RecordState::InDoubt)
             || !grace_left(terms, &found).is_zero()
@@ -59,72 +55,38 @@ impl Turn<'_> {
         {
             return;
         }
-        let is_done = match self.look_up(&notes_in(&found.value).unwrap_or_default()) {
-            Finding::CannotTell => return,
-            finding => matches!(finding, Finding::Done(_)),
-        };
+        let mut books = self.look_up(&notes_in(&found.value).unwrap_or_default());
+        if self.scenario.is_operator_wrong && books != Books::NothingLanded {
+            self.note("wrongly resolved");
+            (books, self.world.has_forgotten) = (Books::NothingLanded, true);
+        }
         self.world.has_operated = true;
-        self.world.actors.push(Actor::Operating(Operator { seen: found.value, is_done }));
+        self.world.actors.push(Actor::Operating(Operator { seen: found.value, books }));
     }
 
     pub(super) fn resolve(&mut self, operator: &Operator) {
         let terms = &self.scenario.instances[0].terms;
         let Some(found) = self.world.read(SUBMIT) else { return };
-        if state_of(&found) != Some(RecordState::InDoubt)
-            || !is_same_run(&operator.seen, &found.value)
-        {
+        if state_of(&found) != Some(RecordState::InDoubt) {
             return self.note("finding out of date");
         }
-        if operator.is_done || grace_left(terms, &found).is_zero() {
-            self.note(if operator.is_done { "resolved as done" } else { "resolved as no effect" });
-            let answer = operator.is_done.then(|| answer(self.scenario.effects));
-            let swap = resolve(terms, SUBMIT, &found, self.world.new_owner(), answer.as_ref());
-            self.write(&swap);
-        }
-    }
-
-    pub(super) fn old_request(&mut self) {
-        let found = self.world.read(SUBMIT);
-        let series = match (self.world.state(SUBMIT), found.as_ref().and_then(|f| f.time_left)) {
-            (None, _) => None,
-            (Some(State::Free { series }), _) => Some(series),
-            (Some(State::Pending { submit, .. }), Some(left))
-                if submit.has_lapsed(left) && submit.transactional && !submit.doubtful =>
-            {
-                Some(submit.series)
+        let (finding, event) = match operator.books {
+            Books::AllLanded => (Finding::Done(answer(self.scenario.effects)), "resolved as done"),
+            Books::StepLanded(name, effects) => {
+                (Finding::StepDone(name.to_owned(), vec![effects]), "step resolved as done")
             }
-            _ => return,
+            Books::NothingLanded => (Finding::NoEffect, "resolved as no effect"),
         };
-        let (terms, owner) = (&self.scenario.instances[0].terms, self.world.new_owner());
-        let submit = Submit {
-            payload: WISH.payload,
-            series: series.unwrap_or(owner),
-            retention_ms: millis(terms.retention),
-            transactional: false,
-            doubtful: false,
-        };
-        let claim = Record { owner, state: State::Pending { submit, renewals: 0 } };
-        let write = Write::claim(SUBMIT, claim.encode(&[]), terms.limits.lease + terms.retention);
-        self.apply(&Swap { expected: found.map(|found| found.value), write });
-        self.note("old instance runs");
-        self.world.runs += 1;
-        self.world.actors.push(Actor::Old(OldRun { claim, has_lapsed: false }));
-    }
-
-    /// Its lease does not stop it, however long ago that lapsed.
-    pub(super) fn end_old_run(&mut self, run: &OldRun) {
-        let Some(submit) = run.claim.submit() else { return };
-        let all = self.scenario.effects;
-        let (state, rest, ttl) = if self.fault("call fails with no effect") {
-            (State::Free { series: submit.series }, &[][..], FREE_LIFETIME)
-        } else if self.mishap("call goes unanswered") {
-            self.world.late_effects.push((all, 1));
-            (State::InDoubt { submit }, &[][..], submit.retention())
-        } else {
-            self.land(all);
-            (State::Done { payload: submit.payload }, &[all][..], submit.retention())
-        };
-        let write = Write::new(SUBMIT, Record { state, ..run.claim }.encode(rest), ttl);
-        self.apply(&Swap { expected: Some(run.claim.encode(&[])), write });
+        let owner = [self.world.owners + 1; 16];
+        match resolve(terms, SUBMIT, &found, &operator.seen, owner, finding) {
+            Ok(swap) => {
+                self.world.owners += 1;
+                self.note(event);
+                self.write(&swap);
+            }
+            Err(ResolveError::Changed) => self.note("finding out of date"),
+            Err(ResolveError::WithinGrace { .. } | ResolveError::NoOpenStep) => {}
+            Err(_) => self.require(false, "a finding from the books is taken"),
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::scenarios::{Scenario, TICK};
 use super::turn::{Actor, Move, Turn};
 use super::world::{LOCK, SUBMIT, World, hash, notes_in};
-use crate::engine::record::State;
+use crate::format::State;
 
 /// Several rounds make a grace, so that it has to be carried from each to the next.
 const ROUND: Duration = Duration::from_millis(400);

@@ -1,15 +1,15 @@
 //! A handler or a reconciler at work, and how it ends.
 
-use super::super::meet::Reason;
-use super::super::{Answer, Ending, Finding, Hold, Reconciled, Renewed};
+use super::super::{Answer, Ending, Event, Hold, Renewed, Report, Ruling};
+use super::outsiders::Books;
 use super::scenarios::{Effects, Op};
 use super::turn::{Actor, Turn};
 use super::world::LOCK;
-use crate::engine::terms::{OnDoubt, Terms};
+use crate::engine::terms::{Mode, OnDoubt, Terms};
 
 #[derive(Clone, Hash)]
 pub(super) struct Run {
-    instance: usize,
+    pub(super) instance: usize,
     pub(super) hold: Hold,
     lock: Option<Hold>,
     /// How many of its ops are behind it.
@@ -43,7 +43,7 @@ pub(super) enum Stop {
 }
 
 pub(super) fn answer(effects: Effects) -> Answer {
-    Answer { bytes: vec![effects], brief: 1 }
+    Answer { bytes: vec![effects], brief: 1, ..Answer::default() }
 }
 
 impl Run {
@@ -65,10 +65,11 @@ impl Run {
     }
 
     pub(super) fn is_lookup(&self) -> bool {
-        matches!(self.hold.reason, Reason::Lookup { .. })
+        self.hold.is_lookup()
     }
 
     pub(super) fn next_op(&mut self, effects: Effects) {
+        self.hold.hand_over_step();
         (self.at, self.stage, self.known) = (self.at + 1, Stage::Plan, self.known | effects);
     }
 }
@@ -80,7 +81,7 @@ impl Turn<'_> {
         let ops = if run.is_lookup() { instance.reconciler } else { ops };
         let result = match ops.get(run.at) {
             // The write that opens a step may have been sent before the lapse.
-            Some(&op @ Op::Step(..)) if run.stage == Stage::Plan => {
+            Some(&op @ (Op::Step(..) | Op::Retire(_))) if run.stage == Stage::Plan => {
                 self.perform(&mut run, terms, op)
             }
             _ if run.must_stop(terms) => Err(Stop::Breaks),
@@ -130,11 +131,16 @@ impl Turn<'_> {
             (Op::Step(name, effects, recovery), Stage::Plan) => {
                 self.plan(run, terms, name, effects, recovery)?;
             }
-            (Op::Step(name, _, recovery), Stage::Open) => self.open(run, terms, name, recovery)?,
-            (Op::Step(name, effects, recovery), Stage::Call) => match self.call(effects) {
+            (Op::Retire(name), _) => {
+                run.hold.note(Event::TookCover);
+                run.hold.retire_step(name);
+                run.next_op(0);
+            }
+            (Op::Step(name, ..), Stage::Open) => self.open(run, terms, name)?,
+            (Op::Step(name, effects, _), Stage::Call) => match self.call(effects) {
                 Ok(()) => Self::keep_value(run, terms, name, effects),
                 Err(Stop::Crashes) => return Err(Stop::Crashes),
-                Err(Stop::Fails) => return Err(self.after_harmless_error(run, recovery)),
+                Err(Stop::Fails) => return Err(self.after_harmless_error(run)),
                 // This handler ignores the error, which must not matter.
                 Err(_) => {
                     run.hold.fail_step();
@@ -142,6 +148,10 @@ impl Turn<'_> {
                 }
             },
             (Op::Step(_, effects, _), Stage::Record) => {
+                // The handler's timeout fires while the value is being stored, and it answers.
+                if self.mishap("the handler gives the step up") {
+                    return Err(Stop::Answers);
+                }
                 let swap = run.hold.renew(terms);
                 match self.send(run, swap) {
                     Some(Renewed::Again) => {}
@@ -174,16 +184,28 @@ impl Turn<'_> {
 
     fn finish(&mut self, mut run: Run, terms: &Terms, stop: &Stop) {
         let has_steps = run.hold.has_begun_steps(terms);
-        let ending = match stop {
+        let ruling = match stop {
             Stop::Crashes | Stop::HasCommitted => return,
-            _ if run.is_lookup() => self.conclude_lookup(&mut run, stop),
-            Stop::Answers if !has_steps && terms.resumable => Ending::Failed,
-            Stop::Answers if !has_steps || run.hold.may_finish() => Ending::Done(answer(run.known)),
-            Stop::Fails if !has_steps => Ending::Failed,
-            _ => Ending::Unknown,
+            _ if run.is_lookup() => self.conclude_lookup(&mut run, terms, stop),
+            Stop::Answers if !has_steps && terms.mode == Mode::Steps => Ruling::Refused,
+            Stop::Answers => Ruling::TookEffect,
+            Stop::Fails => Ruling::NoEffect,
+            Stop::Breaks => Ruling::Unknown,
         };
-        if terms.resumable && !has_steps && !run.has_lapsed {
-            let is_harmless = self.world.possible() == 0;
+        let report = |known| Report { ruling, is_stated: false, answer: answer(known) };
+        let (ending, overruled) = run.hold.judge(terms, report(run.known));
+        if run.is_lookup() {
+            let is_done = matches!(ending, Ending::Done(_));
+            self.require(is_done == (ruling == Ruling::TookEffect), "done is trusted at once");
+            self.note(match (&ending, overruled) {
+                (Ending::Done(_), _) => "found done",
+                (Ending::Failed, _) => "found no effect",
+                (Ending::Unknown, Some(_)) => "no effect within the grace",
+                (Ending::Unknown, None) => "cannot tell",
+            });
+        }
+        if terms.mode == Mode::Steps && !has_steps && !run.has_lapsed {
+            let is_harmless = self.world.possible() == 0 || self.world.has_forgotten;
             self.require(is_harmless, "no client hears of failure once a step has begun");
         }
         if let Some(lock) = run.lock {
@@ -192,25 +214,27 @@ impl Turn<'_> {
         self.end(run.instance, run.hold, &ending, run.has_lapsed);
     }
 
-    fn conclude_lookup(&mut self, run: &mut Run, stop: &Stop) -> Ending {
+    fn conclude_lookup(&mut self, run: &mut Run, terms: &Terms, stop: &Stop) -> Ruling {
         let (instance, all) = (&self.scenario.instances[run.instance], self.scenario.effects);
-        let finding = match stop {
-            Stop::Answers if instance.handler.is_empty() => Finding::NoEffect,
-            Stop::Answers if run.known == all => Finding::Done(answer(all)),
+        let books = match stop {
+            Stop::Answers if instance.handler.is_empty() => Books::NothingLanded,
+            Stop::Answers if run.known == all => Books::AllLanded,
             Stop::Answers if instance.reconciler.is_empty() && !self.fault("lookup fails") => {
-                self.look_up(&run.hold.notes())
+                self.look_up(run.hold.notes())
             }
-            _ => Finding::CannotTell,
+            _ => return Ruling::Unknown,
         };
-        let is_done = matches!(finding, Finding::Done(_));
-        let (ending, reconciled) = run.hold.after_lookup(finding);
-        self.require(is_done == matches!(ending, Ending::Done(_)), "done is believed at once");
-        self.note(match reconciled {
-            Reconciled::Done => "found done",
-            Reconciled::Freed => "found no effect",
-            Reconciled::Unsettled => "no effect within the grace",
-            Reconciled::Failed => "cannot tell",
-        });
-        ending
+        match books {
+            Books::AllLanded => {
+                run.known = all;
+                return Ruling::TookEffect;
+            }
+            Books::StepLanded(name, effects) => {
+                let finished = run.hold.finish_step_by_lookup(terms, name, vec![effects]);
+                self.require(finished.is_ok(), "a finding from the books is taken");
+            }
+            Books::NothingLanded => {}
+        }
+        Ruling::NoEffect
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::super::Recovery;
 use super::progress::Rescue;
 use super::search::explore;
-use crate::engine::terms::{Kind, Limits, OnDoubt, Terms};
+use crate::engine::terms::{Kind, Limits, Mode, OnDoubt, Terms};
 
 pub(super) const TICK: Duration = Duration::from_secs(1);
 const LEASE: Duration = Duration::from_millis(999);
@@ -22,6 +22,7 @@ pub(super) enum Op {
     /// The whole run's transaction.
     Transaction(Effects),
     Step(&'static str, Effects, Recovery),
+    Retire(&'static str),
 }
 
 #[derive(Clone)]
@@ -31,6 +32,8 @@ pub(super) struct Instance {
     pub(super) handler: &'static [Op],
     /// The steps that its reconciler runs. With none, it only looks.
     pub(super) reconciler: &'static [Op],
+    /// The step that its handler marks as added.
+    pub(super) added: &'static str,
 }
 
 pub(super) struct Scenario {
@@ -42,7 +45,12 @@ pub(super) struct Scenario {
     /// How many faults there may be, of all kinds together.
     pub(super) faults: u8,
     pub(super) has_operator: bool,
-    pub(super) has_old_instance: bool,
+    /// The operator says "no effect", whatever the books say.
+    pub(super) is_operator_wrong: bool,
+    /// The store can go back to a snapshot, once.
+    pub(super) forgets_steps: bool,
+    /// The effects of which it does not matter whether they have landed.
+    pub(super) retired: Effects,
     /// Each of these must end the submit by itself, once the faults stop.
     pub(super) rescues: &'static [Rescue],
     /// A search in which one of these never happens proves less than it says.
@@ -60,11 +68,11 @@ pub(super) fn reconciled(name: &str, terms: Terms) -> Terms {
 }
 
 pub(super) fn resumable(terms: Terms) -> Terms {
-    Terms { resumable: true, max_steps: 4, max_step_values: 16, ..terms }
+    Terms { mode: Mode::Steps, max_steps: 4, max_step_values: 16, ..terms }
 }
 
 fn instance(terms: Terms, handler: &'static [Op]) -> Instance {
-    Instance { terms, handler, reconciler: &[] }
+    Instance { terms, handler, reconciler: &[], added: "" }
 }
 
 fn scenario(instances: &[Instance], effects: Effects, faults: u8) -> Scenario {
@@ -74,7 +82,9 @@ fn scenario(instances: &[Instance], effects: Effects, faults: u8) -> Scenario {
         runs: 3,
         faults,
         has_operator: false,
-        has_old_instance: false,
+        is_operator_wrong: false,
+        forgets_steps: false,
+        retired: 0,
         rescues: &[Rescue::Retries],
         must_occur: &[],
     }
@@ -129,7 +139,7 @@ fn a_lock_inside() {
 
 #[test]
 fn transactions() {
-    let terms = Terms { transactional: true, ..terms(Kind::Key) };
+    let terms = Terms { mode: Mode::Transactional, ..terms(Kind::Key) };
     explore(&Scenario {
         must_occur: &["commit found by its undo", "marker found"],
         ..with_operator(scenario(&[instance(terms, &[Op::Transaction(1)])], 1, 3))
@@ -195,7 +205,7 @@ fn steps_that_a_reconciler_finishes() {
     explore(&Scenario {
         rescues: &[Rescue::Sweeps, Rescue::RetriesAndSweeps],
         must_occur: &["found done"],
-        ..scenario(&[Instance { terms, handler, reconciler }], 3, 2)
+        ..scenario(&[Instance { reconciler, ..instance(terms, handler) }], 3, 2)
     });
 }
 
@@ -218,16 +228,62 @@ fn a_renamed_step() {
     explore(&Scenario { must_occur: &["step refused"], ..scenario(&[before, after], 1, 2) });
 }
 
+const TWO_CHECKED: &[Op] =
+    &[Op::Step("charge", 1, Recovery::Check), Op::Step("mail", 2, Recovery::Check)];
+
 #[test]
-fn an_old_instance() {
-    let charges = instance(reconciled("charges", terms(Kind::Key)), CHARGE);
-    let steps = instance(resumable(terms(Kind::Key)), &[Op::Step("pay", 1, Recovery::Transaction)]);
-    for new in [charges, steps] {
+fn an_open_step_that_an_operator_finishes() {
+    const PAY: &[Op] = &[Op::Step("pay", 1, Recovery::Stop), Op::Step("book", 2, Recovery::Check)];
+    explore(&Scenario {
+        must_occur: &["step resolved as done"],
+        ..with_operator(scenario(&[instance(resumable(terms(Kind::Key)), PAY)], 3, 2))
+    });
+}
+
+#[test]
+fn checked_steps_that_are_wrongly_resolved() {
+    for kind in [Kind::Key, Kind::Token] {
         explore(&Scenario {
-            has_old_instance: true,
-            rescues: &[Rescue::RetriesAndOperator],
-            must_occur: &["old instance runs"],
-            ..scenario(&[new], 1, 2)
+            has_operator: true,
+            is_operator_wrong: true,
+            must_occur: &["wrongly resolved", "check finds an unrecorded step"],
+            ..scenario(&[instance(resumable(terms(kind)), TWO_CHECKED)], 3, 1)
         });
     }
+}
+
+#[test]
+fn checked_steps_that_a_snapshot_loses() {
+    let terms = reconciled("rides", resumable(terms(Kind::Key)));
+    explore(&Scenario {
+        forgets_steps: true,
+        rescues: &[Rescue::Retries, Rescue::Sweeps],
+        must_occur: &["snapshot restored", "check finds an unrecorded step"],
+        ..scenario(&[Instance { reconciler: TWO_CHECKED, ..instance(terms, TWO_CHECKED) }], 3, 1)
+    });
+}
+
+#[test]
+fn an_added_step() {
+    const AFTER: &[Op] =
+        &[Op::Step("screen", 2, Recovery::Check), Op::Step("charge", 1, Recovery::Check)];
+    let terms = resumable(terms(Kind::Key));
+    let after = Instance { added: "screen", ..instance(terms.clone(), AFTER) };
+    explore(&Scenario {
+        must_occur: &["two open steps"],
+        ..scenario(&[after, instance(terms, &AFTER[1..])], 3, 2)
+    });
+}
+
+#[test]
+fn a_retired_step() {
+    const BEFORE: &[Op] =
+        &[Op::Step("receipt", 2, Recovery::Stop), Op::Step("charge", 1, Recovery::Check)];
+    const AFTER: &[Op] = &[Op::Retire("receipt"), Op::Step("charge", 1, Recovery::Check)];
+    let terms = resumable(terms(Kind::Key));
+    explore(&Scenario {
+        retired: 2,
+        must_occur: &["two open steps"],
+        ..scenario(&[instance(terms.clone(), AFTER), instance(terms, BEFORE)], 1, 2)
+    });
 }

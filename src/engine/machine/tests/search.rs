@@ -6,7 +6,8 @@ use std::time::Instant;
 use super::progress::{essence, rescue};
 use super::scenarios::Scenario;
 use super::turn::{Actor, Move, Turn};
-use super::world::World;
+use super::world::{SUBMIT, World};
+use crate::format::State;
 
 /// How a state was first reached: from which, by which move, and what happened.
 type Origin = (usize, Move, Vec<&'static str>);
@@ -68,14 +69,18 @@ fn moves(scenario: &Scenario, world: &World, may_fail: bool) -> Vec<Move> {
             moves.extend((!instance.handler.is_empty()).then_some(Move::Request(n)));
             moves.extend(instance.terms.reconciler.is_some().then_some(Move::Sweep(n)));
         }
-        moves.extend(scenario.has_old_instance.then_some(Move::OldRequest));
+    }
+    if scenario.forgets_steps && !world.has_forgotten {
+        let is_unsettled = matches!(world.state(SUBMIT), Some(State::Pending { .. }));
+        moves.extend((is_unsettled && world.snapshot.is_none()).then_some(Move::Snapshot));
+        moves.extend(world.snapshot.is_some().then_some(Move::Restore));
     }
     moves.extend((scenario.has_operator && !world.has_operated).then_some(Move::Operate));
     for (n, actor) in world.actors.iter().enumerate() {
         moves.push(Move::Advance(n));
         match actor {
             Actor::Running(_) if may_fail => moves.extend([Move::Renew(n), Move::Crash(n)]),
-            Actor::Settling(_) | Actor::Old(_) if may_fail => moves.push(Move::Crash(n)),
+            Actor::Settling(_) if may_fail => moves.push(Move::Crash(n)),
             _ => {}
         }
     }

@@ -1,7 +1,7 @@
 //! One move, and the choices that are made during it.
 
 use super::claims::{Claiming, Settling};
-use super::outsiders::{OldRun, Operator};
+use super::outsiders::Operator;
 use super::runs::Run;
 use super::scenarios::Scenario;
 use super::world::World;
@@ -12,7 +12,6 @@ pub(super) enum Actor {
     Running(Run),
     Settling(Settling),
     Operating(Operator),
-    Old(OldRun),
 }
 
 /// With the number of an instance, an actor, a write or an effect.
@@ -20,7 +19,8 @@ pub(super) enum Actor {
 pub(super) enum Move {
     Request(usize),
     Sweep(usize),
-    OldRequest,
+    Snapshot,
+    Restore,
     Operate,
     Advance(usize),
     Renew(usize),
@@ -62,14 +62,14 @@ impl<'a> Turn<'a> {
         match next {
             Move::Request(instance) => self.meet_record(instance, false),
             Move::Sweep(instance) => self.meet_record(instance, true),
-            Move::OldRequest => self.old_request(),
+            Move::Snapshot => self.world.snapshot = self.world.submit.clone(),
+            Move::Restore => self.restore_snapshot(),
             Move::Operate => self.look_as_operator(),
             Move::Advance(actor) => match self.world.actors.remove(actor) {
                 Actor::Claiming(claiming) => self.start_run(claiming),
                 Actor::Running(run) => self.advance(run),
                 Actor::Settling(settling) => self.settle(settling),
                 Actor::Operating(operator) => self.resolve(&operator),
-                Actor::Old(run) => self.end_old_run(&run),
             },
             Move::Renew(actor) => {
                 self.spend_fault();

@@ -6,16 +6,16 @@ use std::time::Duration;
 use bytes::Bytes;
 use foldhash::quality::FixedState;
 
-use super::super::{Found, Next, Swap, Verdict, Wish, issue, meet};
+use super::super::{Found, Hold, Next, Swap, Verdict, Wish, issue, meet};
 use super::claims::WISH;
 use super::runs::Run;
 use super::scenarios::{Effects, Op, Scenario, TICK};
 use super::turn::{Actor, Turn};
 use crate::RecordId;
 use crate::engine::Recovery;
-use crate::engine::notes::{Notes, StepState};
-use crate::engine::record::{Owner, Record, State};
 use crate::engine::terms::{Kind, OnDoubt};
+use crate::format::{Notes, StepState};
+use crate::format::{Owner, Record, State};
 use crate::store::{Write, Written};
 
 pub(super) const SUBMIT: RecordId = RecordId::from_bytes([0; 32]);
@@ -42,6 +42,10 @@ pub(super) struct World {
     pub(super) runs: u8,
     pub(super) has_operated: bool,
     pub(super) may_be_in_doubt: bool,
+    /// The record as a restart of the store would bring it back.
+    pub(super) snapshot: Option<Row>,
+    /// The record has lost a step, so only the steps' checks know what has happened.
+    pub(super) has_forgotten: bool,
 }
 
 impl Hash for Swap {
@@ -50,11 +54,18 @@ impl Hash for Swap {
     }
 }
 
+impl Hash for Hold {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.id, self.owner, self.submit, self.reason, self.renewals, &self.value).hash(state);
+        (self.notes(), self.conduct, self.inherits_grace, &self.progress).hash(state);
+    }
+}
+
 pub(super) fn hash(value: impl Hash) -> u64 {
     FixedState::default().hash_one(value)
 }
 
-pub(super) fn notes_in(value: &[u8]) -> Option<Notes<'_>> {
+pub(super) fn notes_in(value: &[u8]) -> Option<Notes<'static>> {
     let (record, rest) = Record::decode(value)?;
     record.submit().and(Notes::decode(rest))
 }
@@ -72,7 +83,7 @@ impl World {
     pub(super) fn fingerprint(&self) -> u64 {
         let actors = self.actors.iter().map(hash).fold(0, u64::wrapping_add);
         let counts = [self.landed, self.owners, self.runs];
-        let flags = (self.has_operated, self.may_be_in_doubt);
+        let flags = (self.has_operated, self.may_be_in_doubt, self.has_forgotten, &self.snapshot);
         hash((
             &self.submit,
             &self.lock,
@@ -192,7 +203,24 @@ impl Turn<'_> {
             let mut finished = before.steps.iter().filter(|step| step.state != StepState::Open);
             let are_kept = finished.all(|step| after.steps.contains(step));
             self.require(are_kept, "a finished step is never dropped");
+            let dropped = before.open_steps().filter(|name| after.step(name).is_none()).count();
+            self.require(dropped <= 1, "undoing one step touches no other");
+            if after.open_steps().count() > 1 {
+                self.note("two open steps");
+            }
         }
+    }
+
+    /// The store restarts from its snapshot, and the instances with it, so nobody remembers more.
+    /// An effect that is on its way lands before the snapshot's lease has lapsed, or never.
+    pub(super) fn restore_snapshot(&mut self) {
+        self.note("snapshot restored");
+        let world = &mut self.world;
+        self.is_void |= !world.late_effects.is_empty();
+        (world.submit, world.has_forgotten, world.may_be_in_doubt) =
+            (world.snapshot.take(), true, true);
+        world.actors.clear();
+        world.late_writes.clear();
     }
 
     pub(super) fn land(&mut self, effects: Effects) {
@@ -212,7 +240,6 @@ impl Turn<'_> {
             let has_lapsed = match actor {
                 Actor::Running(run) => &mut run.has_lapsed,
                 Actor::Settling(settling) => &mut settling.has_lapsed,
-                Actor::Old(run) => &mut run.has_lapsed,
                 Actor::Claiming(_) | Actor::Operating(_) => continue,
             };
             overtakes |= !std::mem::replace(has_lapsed, true);
@@ -242,10 +269,13 @@ impl Turn<'_> {
     pub(super) fn check_record(&mut self) {
         let world = &self.world;
         let (holds, promise) = match world.state(SUBMIT) {
-            None | Some(State::Free { .. }) => (world.possible() == 0, "a free key had no effect"),
+            None | Some(State::Free { .. }) => {
+                (world.possible() == 0 || world.has_forgotten, "a free key had no effect")
+            }
             Some(State::Done { .. }) => {
-                let told = world.value(SUBMIT).and_then(|value| value.last().copied());
-                let is_true = told == Some(world.landed) && told == Some(world.possible());
+                let matters = |effects: Effects| effects & !self.scenario.retired;
+                let told = world.value(SUBMIT).and_then(|value| value.last().copied()).map(matters);
+                let is_true = [world.landed, world.possible()].map(matters).map(Some) == [told; 2];
                 (is_true, "an answer has its effects, and no others")
             }
             Some(State::Pending { .. } | State::InDoubt { .. }) => (

@@ -15,6 +15,12 @@ const JSON: &str = "application/json";
 const FORM: &str = "application/x-www-form-urlencoded";
 const MULTIPART: &str = "multipart/form-data; boundary=X";
 
+impl Payload {
+    fn digest(&self, head: &Parts, body: &Bytes) -> Option<[u8; 32]> {
+        self.fingerprint(head, body).unwrap().digest
+    }
+}
+
 fn head(query: &str, headers: &[(&str, &str)]) -> Parts {
     let mut request = Request::post(format!("/?{query}"));
     for &(name, value) in headers {

@@ -8,7 +8,7 @@ use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 
 use crate::engine::Answer;
-use crate::response::stored::{Draft, Keep, Stored};
+use crate::response::stored::{Cookies, Draft, Keep, Stored};
 
 /// A status, headers, trailers and a body.
 type Whole = (StatusCode, HeaderMap, HeaderMap, Vec<u8>);
@@ -33,7 +33,7 @@ fn response() -> impl Strategy<Value = Whole> {
 fn encode((status, headers, trailers, body): &Whole) -> Answer {
     let mut head = Response::new(()).into_parts().0;
     (head.status, head.headers) = (*status, headers.clone());
-    let keep = Keep { max_body: Some(usize::MAX), set_cookie: true };
+    let keep = Keep { max_body: Some(usize::MAX), cookies: Cookies::Stored };
     Draft::new(&head, keep, 0).whole(body, Some(trailers))
 }
 
@@ -52,7 +52,7 @@ proptest! {
 
     #[test]
     fn fuzz_a_response_reads_back_whole_or_as_its_status(response in response()) {
-        let Answer { bytes, brief } = encode(&response);
+        let Answer { bytes, brief, .. } = encode(&response);
         let cut = Stored::decode(&Bytes::copy_from_slice(&bytes[..brief])).unwrap();
         prop_assert_eq!((cut.status, cut.content.is_none()), (response.0, true));
         prop_assert_eq!(decode(&bytes), Some(response));

@@ -1,0 +1,165 @@
+//! Setting [`Jobs`] up.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::runner::{Jobs, Label};
+use crate::engine::{FOREVER, Kind, limit_settings};
+use crate::records::Setup;
+use crate::response::stored::{Cookies, Keep};
+use crate::store::Store;
+use crate::{BoxError, ConfigError, Doubt, OnDoubt, Resolution};
+
+/// The settings of [`Jobs`].
+#[must_use]
+pub struct JobsBuilder {
+    setup: Setup,
+    label: Option<Arc<Label>>,
+}
+
+impl Jobs {
+    /// Starts with the default settings.
+    pub fn builder(store: impl Store) -> JobsBuilder {
+        JobsBuilder { setup: Setup::new(Arc::new(store)), label: None }
+    }
+}
+
+impl JobsBuilder {
+    /// How long a job's record is kept once it is settled. Make it longer than the queue can take
+    /// to deliver a message again. The default is 24 hours.
+    pub fn retention(mut self, retention: Duration) -> Self {
+        self.setup.retention = retention;
+        self
+    }
+
+    /// Keeps records for good (1,000 years).
+    pub fn retain_forever(self) -> Self {
+        self.retention(FOREVER)
+    }
+
+    /// How long a duplicate waits for the first delivery to finish. The default is zero.
+    pub fn wait(mut self, wait: Duration) -> Self {
+        self.setup.wait = Some(wait);
+        self
+    }
+
+    /// What a delivery gets after a run that may have taken effect. The default is
+    /// [`OnDoubt::Refuse`].
+    pub fn on_doubt(mut self, on_doubt: OnDoubt) -> Self {
+        self.setup.on_doubt = on_doubt;
+        self
+    }
+
+    /// Completes each job's record in the transaction that the job writes through, its
+    /// [`tx`](crate::Attempt::tx), so that its rows are written exactly once.
+    ///
+    /// Needs the feature `mysql`, `postgres` or `sqlite`, and a store on that database.
+    ///
+    /// Every ending but a success rolls back. A job that succeeds without taking its transaction is
+    /// in doubt. Effects outside the database are not covered, so use
+    /// [`resumable`](Self::resumable) for a job that has both.
+    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+    pub fn transactional(mut self) -> Self {
+        self.setup.is_transactional = true;
+        self
+    }
+
+    /// The largest value that is stored, in bytes of JSON. The default is 1 MiB.
+    pub fn max_value(mut self, bytes: usize) -> Self {
+        self.setup.max_answer = bytes;
+        self
+    }
+
+    /// Says how to look a job's effect up, so that a doubt settles itself. `Done` holds the job's
+    /// value. See [`OnceBuilder::reconcile`](crate::OnceBuilder::reconcile).
+    pub fn reconcile<F>(
+        mut self,
+        name: &str,
+        find: impl Fn(Doubt) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<Resolution<serde_json::Value>, BoxError>> + Send + 'static,
+    {
+        self.setup.reconcile(name, find);
+        self
+    }
+
+    /// How long an effect can still land after its run has ended. See
+    /// [`OnceBuilder::grace`](crate::OnceBuilder::grace).
+    pub fn grace(mut self, grace: Duration) -> Self {
+        self.setup.grace = grace;
+        self
+    }
+
+    /// How long one call of the reconciler may take. See
+    /// [`OnceBuilder::lookup_timeout`](crate::OnceBuilder::lookup_timeout).
+    pub fn lookup_timeout(mut self, timeout: Duration) -> Self {
+        self.setup.lookup_timeout = Some(timeout);
+        self
+    }
+
+    /// How long a doubt is kept. The default is 30 days, or `retention` if that is longer.
+    pub fn doubt_retention(mut self, retention: Duration) -> Self {
+        self.setup.doubt_retention = Some(retention);
+        self
+    }
+
+    /// Makes what an operator should see beside a doubt, from the job's scope and key. The scope
+    /// is not stored otherwise. The label is cut at 256 bytes.
+    pub fn label(
+        mut self,
+        make: impl Fn(&str, &str) -> Option<String> + Send + Sync + 'static,
+    ) -> Self {
+        self.label = Some(Arc::new(make));
+        self
+    }
+
+    /// Says that every effect of a job is inside one of its [`steps`](crate::Attempt::steps), so
+    /// that the next delivery may carry on where it stopped. A job that succeeds without taking its
+    /// steps is in doubt.
+    pub fn resumable(mut self) -> Self {
+        self.setup.is_resumable = true;
+        self
+    }
+
+    /// How many steps a job may have. The default is 64.
+    pub fn max_steps(mut self, steps: usize) -> Self {
+        self.setup.max_steps = steps;
+        self
+    }
+
+    /// How many bytes of JSON the values of a job's steps may take. The default is 64 KiB.
+    pub fn max_step_values(mut self, bytes: usize) -> Self {
+        self.setup.max_step_values = bytes;
+        self
+    }
+
+    /// Encrypts values, steps, keys and labels before they reach the store. See
+    /// [`OnceBuilder::encrypt`](crate::OnceBuilder::encrypt).
+    ///
+    /// Needs the feature `encryption`.
+    #[cfg(feature = "encryption")]
+    pub fn encrypt(mut self, keyring: crate::Keyring) -> Self {
+        self.setup.encrypt(keyring);
+        self
+    }
+
+    limit_settings!(setup);
+
+    /// Makes the runner.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is out of range, or does not fit the store or another. The error names it.
+    pub fn build(self) -> Result<Jobs, ConfigError> {
+        let keep = Keep { max_body: Some(self.setup.max_answer), cookies: Cookies::Dropped };
+        Ok(Jobs { records: self.setup.records(Kind::Job, keep)?, label: self.label })
+    }
+}
+
+impl fmt::Debug for JobsBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("JobsBuilder").finish_non_exhaustive()
+    }
+}
