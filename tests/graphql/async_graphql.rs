@@ -1,0 +1,1 @@
+//! The GraphQL support, against the replies of a real server library.
