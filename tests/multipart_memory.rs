@@ -12,7 +12,8 @@ use tower_once::{Attempt, Body, OnceLayer, Scope};
 const DISPOSITION: &str = "Content-Disposition: form-data; name=f";
 const WITH_TYPE: &str = "Content-Disposition: form-data; name=f\r\nCONTENT-type: \t Text/Plain";
 
-/// The start of the record's id, which holds the payload's digest, and the peak over the body's size.
+/// The refusal's code or the start of the record's id, which holds the payload's digest, and the
+/// peak over the body's size.
 fn submit(headers: &str, content: &str) -> (String, f64) {
     let body = Bytes::from(format!("--X\r\n{headers}\r\n\r\n{content}\r\n--X--\r\n"));
     let handler = service_fn(async |request: Request<Body<Full<Bytes>>>| {
@@ -27,28 +28,41 @@ fn submit(headers: &str, content: &str) -> (String, f64) {
         id = runtime.block_on(async {
             let once = OnceLayer::builder(MemoryStore::new(), Scope::shared()).build().unwrap();
             let response = once.layer(handler).oneshot(request).await.unwrap();
-            response.collect().await.unwrap().to_bytes()
+            match response.headers().get("once-code") {
+                Some(code) => Bytes::copy_from_slice(code.as_bytes()),
+                None => response.collect().await.unwrap().to_bytes().slice(..16),
+            }
         });
     });
-    (String::from_utf8_lossy(&id[..16]).into(), measured.bytes_max as f64 / body.len() as f64)
+    (String::from_utf8_lossy(&id).into(), measured.bytes_max as f64 / body.len() as f64)
 }
 
-/// Records outlive releases, so these ids can never change.
 #[test]
-fn a_header_of_countless_parameters_stays_within_three_times_the_body() {
-    let mut found = Vec::new();
+fn a_header_of_countless_parameters_is_refused_within_three_times_the_body() {
     for (start, parameter, count, end) in [
         (DISPOSITION, ";a=b", 500_000, ""),
         (WITH_TYPE, ";a=b", 100_000, ""),
         (WITH_TYPE, ";b=;A=", 50_000, ";"),
         (WITH_TYPE, ";a=b", 100_000, ";malformed"),
     ] {
-        let (id, ratio) = submit(&format!("{start}{}{end}", parameter.repeat(count)), "x");
-        println!("{start:?} {parameter}: {ratio:.2}");
-        found.push((id, ratio < 3.0));
+        let (code, ratio) = submit(&format!("{start}{}{end}", parameter.repeat(count)), "x");
+        assert_eq!(code, "body-unreadable");
+        assert!(ratio < 3.0, "{start:?} {parameter}: {ratio:.2}");
     }
-    let ids = ["38f1cdf73fc710f4", "8a859c3249305164", "4448bdc5d344e5cf", "b8ab93b29d13f020"];
-    assert_eq!(found, ids.map(|id| (id.to_owned(), true)));
+}
+
+/// Records outlive releases, so these ids can never change.
+#[test]
+fn a_header_of_64_parameters_keeps_its_digest_and_one_more_is_refused() {
+    for (start, parameter, count, end, id) in [
+        (DISPOSITION, ";a=b", 63, "", "a03d448f79f634f4"),
+        (WITH_TYPE, ";a=b", 64, "", "8dd9160e79624862"),
+        (WITH_TYPE, ";a=b", 63, ";malformed", "066cfc9b8755517a"),
+    ] {
+        let headers = format!("{start}{}{end}", parameter.repeat(count));
+        assert_eq!(submit(&headers, "x").0, id, "{headers}");
+        assert_eq!(submit(&format!("{headers};c=d"), "x").0, "body-unreadable");
+    }
 }
 
 #[test]

@@ -75,7 +75,7 @@ fn follow_the_curl_lines(program: &Path, redis: Option<&Redis>) {
     let lines = block("curl ");
     let with_status = lines.replace("curl ", "curl -w '%{http_code}' ");
     for wrong in ["", "secre", "secrets"] {
-        assert_eq!(run(&with_status, wrong), "401".repeat(4));
+        assert_eq!(run(&with_status, wrong).replace('\n', ""), "401".repeat(5));
     }
     // The orders' numbers count the handler's runs.
     let (printed, expected) = (run(lines, "secret"), block("order 1"));

@@ -86,9 +86,13 @@ impl Restored {
         assert!(!released.is_empty());
         assert_eq!(Vec::from_iter(listed.keys()), Vec::from_iter(released.keys()));
         for (released, listed) in released.values().zip(listed.values()) {
+            let has_steps = released.keys().any(|name| name.starts_with("step "));
             for (name, value) in released {
                 let is_same = if name == "time_left_ms" {
                     value.as_u64().unwrap().abs_diff(listed[name].as_u64().unwrap()) < SLACK_MS
+                } else if name == "downstream_id" && has_steps {
+                    // Its effects were made under its steps' ids, so this one would find nothing.
+                    listed[name].is_null()
                 } else {
                     listed.get(name) == Some(value)
                 };

@@ -103,6 +103,11 @@ impl Handler {
                 "hold" => self.held().await,
                 "hang" => std::future::pending().await,
                 "panic" => panic!("as the test asked"),
+                "cookies" => {
+                    for cookie in [format!("session=secret-{run}"), "theme=dark".to_owned()] {
+                        response.headers_mut().append("set-cookie", cookie.parse().unwrap());
+                    }
+                }
                 "done" => drop(response.extensions_mut().insert(Outcome::Done)),
                 "failed" => drop(response.extensions_mut().insert(Outcome::Failed)),
                 "unknown" => drop(response.extensions_mut().insert(Outcome::Unknown)),
@@ -252,6 +257,10 @@ impl Reply {
     pub fn problem(&self) -> serde_json::Value {
         assert_eq!(self.headers["content-type"], "application/problem+json", "{self:?}");
         serde_json::from_slice(&self.body).unwrap()
+    }
+
+    pub fn cookies(&self) -> Vec<&str> {
+        self.headers.get_all("set-cookie").iter().map(|line| line.to_str().unwrap()).collect()
     }
 
     pub fn record_id(&self) -> RecordId {

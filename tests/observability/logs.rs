@@ -63,13 +63,14 @@ async fn a_detached_lock_and_job_keep_their_spans() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn the_log_follows_a_record_from_doubt_to_its_resolution() {
     let once = builder().0.build().unwrap();
     let app = routes().layer(once.clone());
     send(&app, keyed("/broken")).await;
     let refused = send(&app, keyed("/broken")).await;
     let id = refused.extensions().get::<Rejection>().unwrap().record_id().unwrap();
+    sleep(31 * SECOND).await;
     once.resolve(&id, Resolution::NoEffect).await.unwrap();
 
     for (level, text) in [

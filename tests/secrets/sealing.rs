@@ -87,11 +87,12 @@ async fn content_has_a_keyed_id(stores: &Stores) {
     for (builder, run) in [stores.once(0), sealed(stores), other].into_iter().zip(1..) {
         let app = handler.behind(builder.window(600 * SECOND));
         assert_eq!(order().send(&app).await.summary(), format!("201 run {run}"));
-        assert_eq!(order().send(&app).await.summary(), format!("201 run {run} again"));
+        assert_eq!(order().send(&app).await, "409 duplicate");
     }
     assert_ne!(handler.attempt(1).record_id(), handler.attempt(2).record_id());
     let twin = stores.once(1).encrypt(keyring().also_reading([2; 32]));
-    assert_eq!(order().send(&handler.behind(twin)).await, "201 run 2 again");
+    let twin = handler.behind(twin.identity(Identity::Content));
+    assert_eq!(order().send(&twin).await, "201 run 2 again");
 }
 
 async fn a_token_is_spent_once(stores: &Stores) {
@@ -186,7 +187,8 @@ async fn a_derived_layer_seals_once_and_shares_drain() {
     plain.drain().await;
     assert_eq!(running.await.unwrap(), "201 run 1");
     assert!(!holds(&raw::value(&stores, handler.attempt(1).record_id()).await, "run 1"));
-    assert_eq!(order().send(&handler.behind(sealed(&stores))).await, "201 run 1 again");
+    let twin = handler.behind(sealed(&stores).identity(Identity::Content));
+    assert_eq!(order().send(&twin).await, "201 run 1 again");
 }
 
 #[test]

@@ -71,10 +71,12 @@ async fn lost_responses_end_in_one_effect_and_a_success() {
 
 #[tokio::test]
 async fn a_lost_failure_ends_as_in_doubt_after_one_retry() {
-    let (address, runs) = behind_proxy(StatusCode::INTERNAL_SERVER_ERROR, 1, 0).await;
-    let attempts = Runs::default();
-    let response = pay(address, None, attempts.clone()).await.unwrap();
-    assert_eq!((code(&response), attempts.count(), runs.count()), (Some("in-doubt"), 2, 1));
+    for status in [StatusCode::INTERNAL_SERVER_ERROR, StatusCode::SERVICE_UNAVAILABLE] {
+        let (address, runs) = behind_proxy(status, 1, 0).await;
+        let attempts = Runs::default();
+        let response = pay(address, None, attempts.clone()).await.unwrap();
+        assert_eq!((code(&response), attempts.count(), runs.count()), (Some("in-doubt"), 2, 1));
+    }
 }
 
 #[tokio::test]

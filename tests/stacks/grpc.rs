@@ -132,7 +132,7 @@ async fn a_status_in_the_headers_decides_the_outcome() {
                 assert_eq!((retry.message(), retry.details()), ("50% short", &b"details"[..]));
                 ((code, None), 1)
             }
-            Cancelled | Unknown | DeadlineExceeded | Internal | DataLoss => {
+            Cancelled | Unknown | DeadlineExceeded | Internal | Unavailable | DataLoss => {
                 ((Unknown, Some("in-doubt")), 1)
             }
             _ => ((code, None), 2),

@@ -144,11 +144,12 @@ async fn a_status_in_the_trailers_decides_the_outcome() {
     let in_doubt = (Code::Unknown, Some("in-doubt"));
     for (numbers, expected, expected_runs) in [
         (vec![stop(Code::FailedPrecondition)], (Code::FailedPrecondition, None), 1),
-        (vec![stop(Code::Unavailable)], (Code::Unavailable, None), 2),
+        (vec![stop(Code::Aborted)], (Code::Aborted, None), 2),
+        (vec![stop(Code::Unavailable)], in_doubt, 1),
         (vec![stop(Code::Internal)], in_doubt, 1),
         (vec![stop(Code::OutOfRange)], in_doubt, 1),
         (vec![stop(Code::ResourceExhausted)], in_doubt, 1),
-        (vec![1, stop(Code::Unavailable)], in_doubt, 1),
+        (vec![1, stop(Code::Aborted)], in_doubt, 1),
     ] {
         let (before, key) = (runs.count(), format!("{numbers:?}"));
         assert_eq!(send_all(&client, &numbers, &key).await.1.message(), "stopped");

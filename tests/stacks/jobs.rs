@@ -199,11 +199,14 @@ async fn a_rerun_is_told_of_the_doubt_and_keeps_its_downstream_id() {
     assert_eq!(parts(jobs.run("payouts", "m1", job).await), (first_id, false));
 }
 
-#[tokio::test]
-async fn resolving_as_no_effect_lets_the_job_run() {
+#[tokio::test(start_paused = true)]
+async fn resolving_as_no_effect_after_the_grace_lets_the_job_run() {
     let (jobs, runs) = (builder().build().unwrap(), Runs::default());
     let id = leave_in_doubt(&jobs).await;
     assert_eq!(jobs.inspect(&id).await.unwrap().state, RecordState::InDoubt);
+    let early = jobs.resolve(&id, Resolution::NoEffect).await;
+    assert!(matches!(early, Err(ResolveError::WithinGrace { .. })), "{early:?}");
+    sleep(31 * SECOND).await;
     jobs.resolve(&id, Resolution::NoEffect).await.unwrap();
     assert_eq!(parts(deliver(&jobs, &runs).await), (1, false));
     let again = jobs.resolve(&id, Resolution::NoEffect).await;
@@ -223,12 +226,13 @@ async fn resolving_as_done_gives_deliveries_the_value() {
 }
 
 #[tokio::test]
-async fn a_value_that_cannot_be_stored_is_given_once_and_the_job_is_done() {
+async fn a_job_whose_value_cannot_be_stored_is_done_all_the_same() {
     let (large, runs) = (builder().max_value(4).build().unwrap(), Runs::default());
     assert_eq!(parts(large.run("payouts", "m1", async |_| Ok(12345)).await), (12345, false));
-    // JSON has no place for a map whose keys are pairs.
+    // JSON has no place for a map whose keys are pairs, so the first run gives what a repeat does.
     let (odd, map) = (builder().build().unwrap(), || BTreeMap::from([((1, 2), 3)]));
-    assert_eq!(parts(odd.run("payouts", "m1", async move |_| Ok(map())).await), (map(), false));
+    let first: Ran<_> = odd.run("payouts", "m1", async move |_| Ok(map())).await;
+    assert!(matches!(first, Err(JobError::Duplicate { .. })), "{first:?}");
 
     for jobs in [large, odd] {
         let error = deliver(&jobs, &runs).await.unwrap_err();

@@ -149,7 +149,7 @@ async fn decompression_outside_compares_and_limits_what_the_handler_reads() {
     let address = shop.outside(|app| app.layer(RequestDecompressionLayer::new())).await;
     let zipped = || post(address, "/order").header("content-encoding", "gzip");
     assert_eq!(send(zipped(), gzip(ORDER)).await.body(), ORDER);
-    assert!(is_replay(&send(post(address, "/order"), ORDER).await));
+    assert_eq!(code(&send(post(address, "/order"), ORDER).await), Some("duplicate"));
     assert_eq!(code(&send(zipped(), gzip(&ORDER.repeat(100))).await), Some("body-too-large"));
     assert_eq!(code(&send(zipped(), "not gzip at all").await), Some("body-unreadable"));
     assert_eq!(shop.runs.count(), 1);
@@ -188,7 +188,9 @@ async fn timeout_outside_lets_the_handler_finish_for_the_retry() {
 
 #[tokio::test]
 async fn timeout_inside_cuts_the_handler_off_and_leaves_doubt() {
-    for status in [StatusCode::REQUEST_TIMEOUT, StatusCode::GATEWAY_TIMEOUT] {
+    for status in
+        [StatusCode::REQUEST_TIMEOUT, StatusCode::SERVICE_UNAVAILABLE, StatusCode::GATEWAY_TIMEOUT]
+    {
         let shop = Shop::new();
         let address = shop.inside(timeout(status)).await;
         assert_eq!(send(keyed(address, "/slow"), ORDER).await.status(), status);
@@ -196,16 +198,6 @@ async fn timeout_inside_cuts_the_handler_off_and_leaves_doubt() {
         assert_eq!(code(&send(keyed(address, "/slow"), ORDER).await), Some("in-doubt"));
         assert_eq!((shop.runs.count(), shop.finished.count()), (1, 0));
     }
-}
-
-#[tokio::test]
-async fn timeout_inside_that_answers_503_lets_the_handler_run_twice() {
-    let shop = Shop::new();
-    let address = shop.inside(timeout(StatusCode::SERVICE_UNAVAILABLE)).await;
-    assert_eq!(send(keyed(address, "/slow"), ORDER).await.status(), 503);
-    shop.gate.open();
-    assert_eq!(send(keyed(address, "/slow"), ORDER).await.status(), 200);
-    assert_eq!(shop.runs.count(), 2);
 }
 
 #[tokio::test]
@@ -261,15 +253,15 @@ async fn a_panic_leaves_doubt_wherever_it_is_caught() {
 }
 
 #[tokio::test]
-async fn a_panic_answered_as_503_runs_twice_only_if_caught_inside() {
-    for (is_outside, runs) in [(true, 1), (false, 2)] {
+async fn a_panic_answered_as_503_leaves_doubt_too() {
+    for is_outside in [true, false] {
         let shop = Shop::new();
         let catch = CatchPanicLayer::custom(|_| StatusCode::SERVICE_UNAVAILABLE.into_response());
         let wrap = |app: Router| app.layer(catch);
         let address = if is_outside { shop.outside(wrap).await } else { shop.inside(wrap).await };
         assert_eq!(send(keyed(address, "/panic"), ORDER).await.status(), 503);
-        send(keyed(address, "/panic"), ORDER).await;
-        assert_eq!(shop.runs.count(), runs);
+        assert_eq!(code(&send(keyed(address, "/panic"), ORDER).await), Some("in-doubt"));
+        assert_eq!(shop.runs.count(), 1);
     }
 }
 

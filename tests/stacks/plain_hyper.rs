@@ -45,7 +45,9 @@ async fn racing_clicks_run_once_for_each_user() {
     let (address, runs) = start().await;
     let users = ["7", "8"].into_iter().cycle().take(16);
     let responses = join_all(users.map(|user| send(order(address, user), "tea"))).await;
-    assert!(responses.iter().all(|response| response.status() == 201));
+    // A click that comes after the first has ended is refused.
+    assert!(responses.iter().all(|it| it.status() == 201 || code(it) == Some("duplicate")));
+    assert_eq!(responses.iter().filter(|it| it.status() == 201 && !is_replay(it)).count(), 2);
     assert_eq!(code(&send(post(address, "/orders"), "tea").await), Some("scope-missing"));
     assert_eq!(send(order(address, "9"), "tea").await.status(), 401);
     assert_eq!(runs.count(), 2);

@@ -31,11 +31,11 @@ async fn work_in_a_plain_handler_has_its_downstream_id_and_marks_its_effect() {
             inner.downstream_id()
         };
         assert_eq!(lock.run_pair(42, 7, charge).await.unwrap(), attempt.downstream_id());
-        StatusCode::SERVICE_UNAVAILABLE
+        StatusCode::TOO_MANY_REQUESTS
     };
     let once = OnceLayer::builder(MemoryStore::new(), Scope::shared()).build().unwrap();
     let app = Router::new().route("/", routing::post(handler)).layer(once);
-    assert_eq!(post(&app, REQUEST).await, "503");
+    assert_eq!(post(&app, REQUEST).await, "429");
     assert_eq!((&post(&app, REQUEST).await[..], runs.count()), ("in-doubt", 1));
 }
 
@@ -88,9 +88,9 @@ async fn a_jobs_effect_is_not_its_handlers() {
             io::Result::Ok(counted.add())
         };
         let is_replay = jobs.try_run("debits", "m1", debit).await.unwrap().replayed;
-        if is_replay { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+        if is_replay { StatusCode::OK } else { StatusCode::TOO_MANY_REQUESTS }
     });
-    assert_eq!([post(&app, REQUEST).await, post(&app, REQUEST).await], ["503", "200"]);
+    assert_eq!([post(&app, REQUEST).await, post(&app, REQUEST).await], ["429", "200"]);
     assert_eq!(debits.count(), 1);
 }
 
@@ -189,9 +189,9 @@ async fn a_job_that_outlives_a_failed_handler_starts_the_cooldown() {
     let jobs = builder(MemoryStore::new()).build().unwrap();
     let app = guarded(&lock, async move || {
         timeout(SECOND, slow_debit(&jobs, Runs::default())).await.unwrap_err();
-        StatusCode::SERVICE_UNAVAILABLE
+        StatusCode::TOO_MANY_REQUESTS
     });
-    assert_eq!(post(&app, REQUEST).await, "503");
+    assert_eq!(post(&app, REQUEST).await, "429");
     sleep(150 * SECOND).await;
     assert!(matches!(lock.run(42, async |_| ()).await, Err(LockError::CoolingDown { .. })));
 }

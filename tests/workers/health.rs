@@ -62,7 +62,7 @@ async fn redis_is_not_ready_when_full_or_a_replica() {
     let (server, primary) = tokio::join!(Redis::start(), Redis::start());
     let jobs = builder(support::redis(&server).await).build().unwrap();
     jobs.check().await.unwrap();
-    assert_eq!(server.run(&["DBSIZE"]).await, "0");
+    assert_eq!(server.records().await, 0);
 
     server.run(&["CONFIG", "SET", "maxmemory", "1"]).await;
     assert_eq!(jobs.check().await.unwrap_err().kind(), StoreErrorKind::Full);

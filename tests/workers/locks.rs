@@ -88,7 +88,8 @@ async fn it_takes_the_lock_of_the_routes_under_every_scope() {
         (Scope::shared(), false, "all"),
         (user(), true, "42"),
         (Scope::header("x-other").or(function()), true, "42"),
-        (Scope::host().and(user()), true, "a.example/42"),
+        (Scope::host().and(user()), false, "a.example/42"),
+        (Scope::host().and(Scope::cookie("id")), true, "a.example/42"),
     ];
     let headers = [("x-user", "42"), ("cookie", "id=42"), ("host", "A.example:443")];
     for (scope, by_user_id, id) in cases {
@@ -104,7 +105,7 @@ async fn it_takes_the_lock_of_the_routes_under_every_scope() {
 async fn a_lock_that_might_exclude_nobody_is_refused() {
     let cases = [
         (user().or(Scope::cookie("id")), false, "42", "by_user_id"),
-        (Scope::host().and(user()), false, "a.example/42", "by_user_id"),
+        (Scope::host().and(Scope::cookie("id")), false, "a.example/42", "by_user_id"),
         (Scope::host().and(user()), true, "42", "user"),
         (Scope::host().and(user()), true, "A.example/42", "user"),
         (Scope::shared(), false, "42", "user"),

@@ -68,7 +68,8 @@ pub async fn a_stale_owner_changes_nothing_after_a_takeover(stores: Stores) {
 
 pub async fn an_operator_settles_a_run_in_doubt(stores: Stores) {
     let handler = Handler::default();
-    let app = handler.behind(stores.once(0));
+    let grace = Duration::from_millis(20);
+    let app = handler.behind(stores.once(0).grace(grace));
     let operator = stores.once(1).build().unwrap();
     let (paid, unpaid) = (order().key("paid"), order().key("unpaid"));
     assert_eq!(paid.clone().doing("500").send(&app).await, "500 run 1");
@@ -87,6 +88,7 @@ pub async fn an_operator_settles_a_run_in_doubt(stores: Stores) {
     let again = operator.resolve(&id, Resolution::NoEffect).await;
     assert!(matches!(again, Err(ResolveError::NotInDoubt(RecordState::Done))), "{again:?}");
 
+    sleep(2 * grace).await;
     operator.resolve(&unpaid.send(&app).await.record_id(), Resolution::NoEffect).await.unwrap();
     assert_eq!(unpaid.send(&app).await, "201 run 3");
     assert_eq!(handler.runs(), 3);

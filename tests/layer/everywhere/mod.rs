@@ -3,6 +3,7 @@
 mod disconnects;
 mod doubt;
 mod duplicates;
+mod keyless;
 mod locks;
 mod responses;
 mod sweep;
@@ -31,12 +32,16 @@ scenarios![
     doubt::an_operator_settles_a_run_in_doubt,
     sweep::another_instance_lists_the_doubts_and_sweeps_them,
     duplicates::a_hundred_keyed_copies_on_two_instances_run_once,
-    duplicates::a_hundred_keyless_copies_all_get_the_one_response,
     duplicates::two_users_with_one_key_each_get_their_own,
     duplicates::a_retry_right_after_the_response_is_a_replay,
     duplicates::respelled_payloads_are_duplicates_and_changed_ones_are_not,
     duplicates::a_failed_run_can_be_retried,
     duplicates::content_is_forgotten_after_its_window,
+    keyless::a_hundred_copies_that_overlap_all_get_the_one_response,
+    keyless::copies_of_a_token_that_overlap_get_its_cookies,
+    keyless::a_repeat_after_the_run_is_told_that_it_did_not_run,
+    keyless::a_redirect_and_its_cookies_are_replayed_for_a_second,
+    keyless::cookies_are_kept_apart_from_the_answer_for_seconds,
     disconnects::a_closed_http1_connection_does_not_stop_the_run,
     disconnects::a_reset_http2_stream_does_not_stop_the_run,
     disconnects::an_outer_timeout_does_not_stop_the_run,

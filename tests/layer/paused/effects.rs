@@ -47,7 +47,7 @@ async fn a_classifier_judges_a_status_so_it_frees_nothing_after_an_effect() {
 }
 
 #[tokio::test]
-async fn a_relayed_grpc_unavailable_after_an_effect_is_in_doubt() {
+async fn a_relayed_grpc_refusal_after_an_effect_is_in_doubt() {
     for (has_effect, runs) in [(false, 2), (true, 1)] {
         let handler = Handler::default();
         let counted = handler.clone();
@@ -56,7 +56,7 @@ async fn a_relayed_grpc_unavailable_after_an_effect_is_in_doubt() {
                 attempt.effect_begins();
             }
             counted.count(None);
-            [("content-type", "application/grpc"), ("grpc-status", "14")]
+            [("content-type", "application/grpc"), ("grpc-status", "8")]
         };
         let app = Router::new().fallback(relay).layer(once().build().unwrap());
         for _ in 0..2 {
@@ -70,7 +70,7 @@ async fn a_relayed_grpc_unavailable_after_an_effect_is_in_doubt() {
 async fn a_failure_after_an_effect_starts_the_cooldown() {
     let lock = LockLayer::builder(MemoryStore::new(), users()).cooldown(60 * SECOND);
     let app = with_effect(&Handler::default()).layer(lock.build().unwrap());
-    assert_eq!(order().doing("503").send(&app).await, "503 run 1");
+    assert_eq!(order().doing("429").send(&app).await, "429 run 1");
     assert_eq!(order().send(&app).await, "429 cooling-down");
 }
 

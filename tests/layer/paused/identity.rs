@@ -8,15 +8,23 @@ use tower_once::{Identity, LockLayer, OnceLayer, Payload, Scope};
 
 use crate::kit::{Handler, SECOND, Submit, keyed, once, order, users};
 
-/// Sends each twice, and says of each whether the second was a replay.
+/// Sends each twice, and says of each whether the second was kept from running.
 async fn guarded<const N: usize>(app: &Router, submits: [Submit; N]) -> [bool; N] {
-    let mut replayed = [false; N];
-    for (submit, replayed) in submits.iter().zip(&mut replayed) {
-        let first = submit.send(app).await;
-        assert!(!first.headers.contains_key("idempotent-replayed"), "{:?} met another", submit.0);
-        *replayed = submit.send(app).await.headers.contains_key("idempotent-replayed");
+    let mut guarded = [false; N];
+    for (submit, guarded) in submits.iter().zip(&mut guarded) {
+        let first = submit.send(app).await.summary();
+        let run: usize =
+            first.strip_prefix("201 run ").and_then(|run| run.parse().ok()).expect(&first);
+        let second = submit.send(app).await;
+        *guarded = second != &*format!("201 run {}", run + 1);
+        if *guarded && second != &*format!("{first} again") {
+            assert_eq!(second, "409 duplicate");
+            assert!(
+                submit.0.method() != "POST" || !submit.0.headers().contains_key("idempotency-key")
+            );
+        }
     }
-    replayed
+    guarded
 }
 
 #[tokio::test]
@@ -25,7 +33,7 @@ async fn each_identity_guards_what_it_says() {
     let cases = [
         (Identity::KeyOrContent, [true, true, true, false, false, true, false]),
         (Identity::KeyIfPresent, [true, false, true, false, false, true, false]),
-        (Identity::Content, [true, true, false, false, true, true, false]),
+        (Identity::Content, [true, true, true, true, true, true, false]),
     ];
     for (identity, expected) in cases {
         let submits = [
@@ -169,7 +177,7 @@ async fn keys_last_a_day_and_content_ten_seconds() {
     assert_eq!(guarded(&app, [keyed(), order()]).await, [true; 2]);
     assert_eq!(keyed().send(&forever).await, "201 run 3");
     sleep(9 * SECOND).await;
-    assert_eq!(order().send(&app).await, "201 run 2 again");
+    assert_eq!(order().send(&app).await, "409 duplicate");
     sleep(2 * SECOND).await;
     assert_eq!(order().send(&app).await, "201 run 4");
     sleep(86_388 * SECOND).await;
@@ -184,9 +192,9 @@ async fn the_downstream_id_is_the_same_on_a_retry_and_new_for_a_repeat() {
     let handler = Handler::default();
     let app = handler.behind(once());
     for submit in [
-        order().doing("503"),
+        order().doing("429"),
         order(),
-        keyed().doing("503"),
+        keyed().doing("429"),
         keyed().doing("400"),
         keyed().json("{}"),
     ] {
@@ -208,14 +216,16 @@ async fn record_ids_are_pinned() {
     let by_cookie = handler.behind(by_cookie);
     let by_function =
         handler.behind(OnceLayer::builder(MemoryStore::new(), Scope::from_fn(|_| Some(42))));
-    let lock = LockLayer::builder(MemoryStore::new(), users()).name("withdraw").build().unwrap();
+    let lock =
+        |scope| LockLayer::builder(MemoryStore::new(), scope).name("withdraw").build().unwrap();
     keyed().send(&app).await;
     order().send(&app).await;
     keyed().header("cookie", "id=42").send(&by_cookie).await;
     keyed().send(&by_cookie).await;
     keyed().send(&by_function).await;
-    order().send(&handler.router().layer(lock)).await;
-    let ids = [1, 2, 3, 4, 5, 6].map(|run| handler.attempt(run).record_id().to_string());
+    order().send(&handler.router().layer(lock(users().or(Scope::shared())))).await;
+    order().send(&handler.router().layer(lock(users()))).await;
+    let ids = [1, 2, 3, 4, 5, 6, 7].map(|run| handler.attempt(run).record_id().to_string());
     assert_eq!(
         ids,
         [
@@ -225,6 +235,7 @@ async fn record_ids_are_pinned() {
             "8853d309751bb4e0fbc0f58b92a2ff5e2983969b87dd4c7c108d0ee68752aba9",
             "84cc2178720e7324b7343f7acda63dedca69be171057612e9f39274d9546c08e",
             "10febb2204a0648b68d915f0918fbd23294943a1b0815800cb243dc2f31a4fdb",
+            "8eabd7a4baf65dce3ea007b86a406f2b3519a6405e4ef13649be207192462d21",
         ]
     );
     assert_eq!(handler.attempt(1).downstream_id(), "0a8df74cffc0303f813c0c0d8a932ce0");

@@ -19,7 +19,7 @@ async fn a_compared_header_is_part_of_the_payload() {
     }
 
     let app = Handler::default().behind(once().compare_header("x-account"));
-    for (account, expected) in [("1", "201 run 1"), ("2", "201 run 2"), ("1", "201 run 1 again")] {
+    for (account, expected) in [("1", "201 run 1"), ("2", "201 run 2"), ("1", "409 duplicate")] {
         assert_eq!(order().header("x-account", account).send(&app).await, expected);
     }
     let error = once().compare_header("a b").build().unwrap_err();

@@ -12,20 +12,23 @@ use tower::{Layer, ServiceExt, service_fn};
 use tower_once::store::{MemoryStore, Store, Write};
 use tower_once::{
     Attempt, Body, Identity, OnDoubt, OnDuplicate, OnceLayer, Outcome, RecordState, Resolution,
+    ResolveError,
 };
 
 use crate::kit::{Handler, Reply, SECOND, keyed, once, order, users};
 
 #[tokio::test]
 async fn the_status_or_the_handler_decides() {
-    let (replays, runs, in_doubt) = ("again", "201 run 2", "500 in-doubt");
+    let (replays, refused, runs, in_doubt) =
+        ("again", "409 duplicate", "201 run 2", "500 in-doubt");
     let cases = [
-        ("200 201 204 303", replays, replays),
+        ("200 201 204 301 307", replays, refused),
+        ("302 303", replays, replays),
         ("402 409 410 422", replays, runs),
-        ("400 401 403 404 412 429 501 503", runs, runs),
-        ("408 499 500 502 504 599", in_doubt, in_doubt),
-        ("500+done 404+done", replays, replays),
-        ("500+failed 200+failed", runs, runs),
+        ("400 401 403 404 412 429 501", runs, runs),
+        ("408 499 500 502 503 504 599", in_doubt, in_doubt),
+        ("500+done 404+done", replays, refused),
+        ("500+failed 503+failed 200+failed", runs, runs),
         ("200+unknown 400+unknown", in_doubt, in_doubt),
     ];
     for (endings, with_key, without_key) in cases {
@@ -140,8 +143,11 @@ async fn a_value_that_cannot_be_read_is_in_doubt_and_never_rerun() {
         let app = handler.router().layer(layer.clone());
         assert_eq!(keyed().send(&app).await, "500 in-doubt");
         assert_eq!(layer.inspect(&id).await.unwrap().state, RecordState::InDoubt);
-        layer.resolve(&id, Resolution::NoEffect).await.unwrap();
-        assert_eq!(keyed().send(&app).await, "201 run 1");
+        // It may be done, so nobody can find that it had no effect.
+        let freed = layer.resolve(&id, Resolution::NoEffect).await;
+        assert!(matches!(freed, Err(ResolveError::Unreadable)), "{freed:?}");
+        assert_eq!(keyed().send(&app).await, "500 in-doubt");
+        assert_eq!(handler.runs(), 0);
     }
 }
 
@@ -220,8 +226,8 @@ async fn a_grpc_web_error_is_judged_by_its_status_and_a_keyless_call_passes() {
     let handler = Handler::default();
     let counted = handler.clone();
     let call = move || async move {
-        let status = if counted.count(None) == 1 { "grpc-status" } else { "x-none" };
-        [("content-type", "application/grpc-web+proto"), (status, "14")]
+        let status = if counted.count(None) == 1 { "8" } else { "0" };
+        [("content-type", "application/grpc-web+proto"), ("grpc-status", status)]
     };
     let app = Router::new().fallback(call).layer(once().build().unwrap());
     let web = order().body("application/grpc-web+proto", "call");

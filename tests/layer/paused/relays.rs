@@ -39,7 +39,7 @@ async fn a_relayed_refusal_is_judged_by_its_code_whatever_status_it_was_given() 
         (200, "in-doubt", false, "500 in-doubt"),
         (202, "in-flight", true, "500 in-doubt"),
         (409, "in-flight", true, "runs"),
-        (503, "store-unavailable", true, "runs"),
+        (503, "store-unavailable", true, "500 in-doubt"),
         (409, "duplicate", false, "replayed"),
         (303, "duplicate", false, "replayed"),
     ] {
@@ -56,18 +56,31 @@ async fn a_relayed_refusal_is_judged_by_its_code_whatever_status_it_was_given() 
 
 #[tokio::test]
 async fn a_grpc_web_status_inside_the_body_counts() {
-    let binary: [(&[u8], _); 5] = [
+    let binary: [(&[u8], _); 12] = [
         (b"\0\0\0\0\x02hi\x80\0\0\0\x0fgrpc-status:0\r\n", "replayed"),
         (b"\0\0\0\0\x02hi\x80\0\0\0\x10grpc-status:14\r\n", "500 in-doubt"),
         (b"\x80\0\0\0\x16a:b\r\nGrpc-Status: 13\r\n", "500 in-doubt"),
-        (b"\x80\0\0\0\x10grpc-status:14\r\n", "runs"),
+        (b"\x80\0\0\0\x10grpc-status:14\r\n", "500 in-doubt"),
+        (b"\x80\0\0\0\x10grpc-status:10\r\n", "runs"),
         // A message that looks like trailers is still a message.
-        (b"\0\0\0\0\x15\x80\0\0\0\x10grpc-status:14\r\n", "replayed"),
+        (
+            b"\0\0\0\0\x15\x80\0\0\0\x10grpc-status:10\r\n\x80\0\0\0\x0fgrpc-status:0\r\n",
+            "replayed",
+        ),
+        // Trailers that are absent, cut off, compressed or without a status prove no success.
+        (b"", "500 in-doubt"),
+        (b"\0\0\0\0\x02hi", "500 in-doubt"),
+        (b"\0\0\0\0\x02hi\x80\0\0\0\x20grpc-status:0\r\n", "500 in-doubt"),
+        (b"\0\0\0\0\x02hi\x81\0\0\0\x04\x1f\x8b\x08\0", "500 in-doubt"),
+        (b"\0\0\0\0\x02hi\x80\0\0\0\x05a:b\r\n", "500 in-doubt"),
+        (b"\0\0\0\0\x02hi\x80\0\0\0\x10grpc-status:ok\r\n", "500 in-doubt"),
     ];
-    let text: [(&[u8], _); 3] = [
+    let text: [(&[u8], _); 5] = [
         (b"AAAAAAJoaQ==gAAAAA9ncnBjLXN0YXR1czowDQo=", "replayed"),
         (b"AAAAAAJoaQ==gAAAABBncnBjLXN0YXR1czoxNA0K", "500 in-doubt"),
-        (b"gAAAABBncnBjLXN0YXR1czoxNA0K", "runs"),
+        (b"gAAAABBncnBjLXN0YXR1czoxNA0K", "500 in-doubt"),
+        (b"gAAAABBncnBjLXN0YXR1czoxMA0K", "runs"),
+        (b"AAAAAAJoaQ==not base64 at all!", "500 in-doubt"),
     ];
     for (form, cases) in [("web+proto", &binary[..]), ("web-text", &text[..])] {
         for &(body, expected) in cases {

@@ -28,14 +28,14 @@ async fn works_above_a_buffer_and_a_limit_that_waiters_do_not_use_up() {
         let response = service.clone().oneshot(submit.request());
         async { Reply::read(response.await.unwrap()).await }
     };
-    let first = tokio::spawn(send(order().doing("hold 503")));
+    let first = tokio::spawn(send(order().doing("hold 429")));
     handler.has_started(1).await;
     let waiters: JoinSet<_> = (0..10).map(|_| send(order())).collect();
     sleep(SECOND).await;
     assert_eq!(tokio::time::timeout(SECOND, send(keyed())).await.unwrap(), "201 run 2");
 
     handler.release();
-    assert_eq!(first.await.unwrap(), "503 run 1");
+    assert_eq!(first.await.unwrap(), "429 run 1");
     let replies = waiters.join_all().await;
     assert_eq!((count(&replies, "201 run 3"), count(&replies, "201 run 3 again")), (1, 9));
 }

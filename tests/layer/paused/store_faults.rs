@@ -228,7 +228,8 @@ async fn a_success_is_recorded_although_an_operator_freed_it_too_early() {
     let run = keyed().doing("hold").spawn(&app);
     handler.has_started(1).await;
     store.set(Fault::Down);
-    sleep(31 * SECOND).await;
+    // The lease and the grace pass, and the handler outlasts both.
+    sleep(61 * SECOND).await;
     store.set(Fault::None);
     layer.resolve(&handler.attempt(1).record_id(), Resolution::NoEffect).await.unwrap();
     handler.release();

@@ -54,12 +54,12 @@ async fn the_wait_ends_in_flight() {
 async fn after_a_failure_one_waiter_runs_for_the_rest() {
     let handler = Handler::default();
     let app = handler.behind(once());
-    let first = order().doing("hold 503").spawn(&app);
+    let first = order().doing("hold 429").spawn(&app);
     handler.has_started(1).await;
     let waiters = order().copies(50, &[app]);
     sleep(SECOND).await;
     handler.release();
-    assert_eq!(first.await.unwrap(), "503 run 1");
+    assert_eq!(first.await.unwrap(), "429 run 1");
     let replies = waiters.join_all().await;
     assert_eq!((count(&replies, "201 run 2"), count(&replies, "201 run 2 again")), (1, 49));
 }
@@ -68,7 +68,7 @@ async fn after_a_failure_one_waiter_runs_for_the_rest() {
 async fn a_waiter_that_leaves_never_runs() {
     let handler = Handler::default();
     let app = handler.behind(once());
-    let _first = order().doing("hold 503").spawn(&app);
+    let _first = order().doing("hold 429").spawn(&app);
     handler.has_started(1).await;
     let waiters = order().copies(3, &[app]);
     sleep(SECOND).await;
