@@ -52,6 +52,8 @@
 
 mod body;
 pub mod client;
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+mod completion;
 mod config;
 mod deadline;
 mod digest;
@@ -78,6 +80,8 @@ mod upkeep;
 mod value;
 
 pub use body::Body;
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+pub use completion::{Completing, Completion, CompletionError};
 pub use config::{JobsConfig, LockConfig, OnceConfig};
 pub use engine::{Attempt, ConfigError, OnDoubt, RecordState, ResolveError};
 pub use guard::ResponseFuture;

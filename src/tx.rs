@@ -13,7 +13,7 @@ use http::Extensions;
 use sqlx::{Database, Either, Error, Execute, Executor, SqlStr};
 use tokio::sync::MappedMutexGuard;
 
-use crate::engine::{Attempt, NoConnection, RunTransaction};
+use crate::engine::{Attempt, NoConnection, NotTaken, RunTransaction};
 use crate::request::key::Keyless;
 use crate::store::StoreError;
 
@@ -27,9 +27,10 @@ impl Attempt {
     /// If the run is not transactional, or its store is on another kind of database.
     pub fn tx<DB: Database>(&self) -> Result<Tx<DB>, TxError> {
         let transaction = self.0.transaction.as_ref().ok_or(TxError::NotTransactional)?;
-        if !transaction.take_as::<DB::Connection>() {
-            return Err(TxError::WrongDatabase { asked_for: DB::NAME });
-        }
+        transaction.take_as::<DB::Connection>().map_err(|error| match error {
+            NotTaken::WrongDatabase => TxError::WrongDatabase { asked_for: DB::NAME },
+            NotTaken::LeftToWork => TxError::CompletionTaken,
+        })?;
         Ok(Tx::new(Arc::clone(transaction)))
     }
 }
@@ -198,6 +199,9 @@ pub enum TxError {
         /// The database that the handler named.
         asked_for: &'static str,
     },
+    /// The run has already taken its [`Completion`](crate::Completion).
+    #[error("a handler can take only one of `Tx` and `Completion`")]
+    CompletionTaken,
     /// A retry took the record over before the transaction began.
     #[error("a retry has taken this submit over")]
     TakenOver,

@@ -36,10 +36,10 @@ pub(super) struct Admission {
 
 impl Admission {
     pub(super) fn new(transactor: &dyn Transactor) -> Self {
-        let max_open = transactor.max_open().min(Semaphore::MAX_PERMITS);
+        let max_open = transactor.max_open();
         Self {
             gate: Gate::new(max_open * PASSES),
-            turns: Arc::new(Semaphore::new(max_open)),
+            turns: transactor.turns(),
             reading: tokio::sync::Mutex::new(()),
             max_wait: transactor.max_wait(),
         }

@@ -10,7 +10,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::Semaphore;
 
 use super::admission::Admission;
-use super::machine::{Found, Swap, marker};
+use super::machine::{Found, Swap, heartbeat_id, marker};
 use super::tasks::Tasks;
 use super::terms::Terms;
 use super::waiting::Queues;
@@ -125,12 +125,12 @@ impl Engine {
         self.call("scan", self.shared.store.scan(Scan::new(cursor))).await
     }
 
-    /// Whether a transaction holds the record's row.
+    /// Whether the record's run is alive although its lease has lapsed: a transaction holds the row,
+    /// or the run has a heartbeat.
     pub(crate) async fn probe(&self, id: RecordId) -> Result<bool, StoreError> {
-        match &self.shared.transactor {
-            Some(transactor) => self.call("probe", transactor.is_open(id)).await,
-            None => Ok(false),
-        }
+        let Some(transactor) = &self.shared.transactor else { return Ok(false) };
+        Ok(self.call("probe", transactor.is_open(id)).await?
+            || self.read(heartbeat_id(id)).await?.is_some())
     }
 
     /// Times a call to the store, and ends it at `store_timeout`.

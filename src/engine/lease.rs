@@ -16,10 +16,10 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::calls::{Engine, RETRIED_BYTES};
 use super::downstream::Downstream;
-use super::machine::{Ending, Hold, Purpose, Renewed, Settled, Settlement, Swap};
+use super::machine::{Ending, Hold, Purpose, Renewed, Settled, Settlement, Swap, heartbeat};
 use super::terms::{Mode, Terms};
 use super::watchdog::{self, Watch, Watched};
-use crate::store::{Role, StoreError, StoreErrorKind};
+use crate::store::{Role, StoreError, StoreErrorKind, Written};
 use crate::sync::Mutex;
 use crate::{RecordId, telemetry};
 
@@ -218,8 +218,14 @@ impl Lease {
                 sleep(self.length / 12).await;
                 continue;
             }
-            let (Swap { expected, write }, sent) = (self.ask(Hold::renew), Instant::now());
-            match self.send(Swap { expected, write: write.with_role(Role::Renewal) }).await {
+            let sent = Instant::now();
+            let renewed = if self.ask(|hold, _| hold.needs_heartbeat()) {
+                self.beat().await
+            } else {
+                let Swap { expected, write } = self.ask(Hold::renew);
+                self.send(Swap { expected, write: write.with_role(Role::Renewal) }).await
+            };
+            match renewed {
                 Ok(Renewed::Landed) => sleep_until(sent + self.length / 3).await,
                 Ok(Renewed::Again) => sleep(self.length / 100).await,
                 Ok(_) if self.has(Signal::Ended) || self.has(Signal::InTransaction) => return,
@@ -231,6 +237,17 @@ impl Lease {
                 }
             }
         }
+    }
+
+    /// Shows that the run is alive without writing to its record.
+    async fn beat(&self) -> Result<Renewed, StoreError> {
+        let swap = heartbeat(self.id, self.length);
+        if self.engine.write(swap.clone()).await? == Written::Absent {
+            self.engine.write(Swap { expected: None, ..swap }).await?;
+        }
+        let found = self.engine.read(self.id).await?;
+        let is_own = found.is_some_and(|found| self.ask(|hold, _| hold.is_owner_of(&found.value)));
+        Ok(if is_own { Renewed::Landed } else { Renewed::Displaced })
     }
 
     /// Writes how the run ended, and goes on in the background if the store fails. Gives what the
@@ -265,12 +282,22 @@ impl Lease {
         }
     }
 
-    /// Stops the renewals, and gives the last write.
-    pub(super) fn end(&self, ending: &Ending) -> Settlement {
+    /// The time since the claim was sent.
+    pub(super) fn age(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    /// For a run whose last write has been decided.
+    pub(super) fn stop_renewing(&self) {
         self.raise(Signal::Ended);
         self.raise(Signal::Settling);
         let watch = self.tenure.lock().watch.take();
         drop(watch);
+    }
+
+    /// Stops the renewals, and gives the last write.
+    pub(super) fn end(&self, ending: &Ending) -> Settlement {
+        self.stop_renewing();
         // Only a record that is freed needs the time, and the clock is slow.
         let elapsed =
             if matches!(ending, Ending::Done(_)) { Duration::ZERO } else { self.started.elapsed() };

@@ -20,6 +20,8 @@ mod transaction;
 
 mod context;
 
+pub(crate) mod completion;
+
 mod run;
 
 mod attempt;
@@ -37,8 +39,8 @@ pub(crate) use self::claim::{Claimant, Subject};
 pub(crate) use self::context::{Context, Outer};
 pub(crate) use self::downstream::Downstream;
 pub(crate) use self::machine::{
-    Answer, Event, Finding, Found, Plan, Recovery, Replay, Report, Ruling, StepRefusal, StepSpec,
-    Verdict,
+    Answer, Cookies, Event, Finding, Found, Keep, Plan, Recovery, Replay, Report, Ruling,
+    StepRefusal, StepSpec, Verdict,
 };
 pub use self::machine::{RecordState, ResolveError};
 pub(crate) use self::reconcile::Reconciler;
@@ -50,4 +52,4 @@ pub(crate) use self::terms::{
     FOREVER, Kind, Limits, Mode, Terms, check, check_lifetime, limit_settings,
 };
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-pub(crate) use self::transaction::{NoConnection, RunTransaction};
+pub(crate) use self::transaction::{NoConnection, NotTaken, RunTransaction};

@@ -12,9 +12,10 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use pin_project_lite::pin_project;
 
+use super::completion::{self, Concluded};
 use super::context::{Context, Outer};
 use super::lease::{Lease, LockShare, Sharer, Signal, release};
-use super::machine::{Answer, Ending, Event, Report, Ruling, Settled, Verdict};
+use super::machine::{Answer, Ending, Event, Keep, Report, Ruling, Settled, Verdict};
 use super::terms::Mode;
 use super::transaction::{Commit, RunTransaction};
 use crate::store::transaction::TransactionError;
@@ -100,6 +101,13 @@ impl Run {
         self.lease().ask(|hold, _| hold.note(event));
     }
 
+    /// Says what is kept of the answer, in case the work records that itself.
+    pub(crate) fn keep(&self, keep: Keep) {
+        if let Some(transaction) = &self.context.transaction {
+            transaction.keep.get_or_init(|| keep);
+        }
+    }
+
     /// Says whether a lock that is dropped has been used, and so starts its cooldown.
     pub(crate) fn set_lock_used(&mut self, is_used: bool) {
         if let Some(holder) = &mut self.holder {
@@ -121,6 +129,9 @@ impl Run {
         // A lock is renewed until its last share ends.
         if !self.is_lock {
             lease.raise(Signal::Ended);
+            if lease.ask(|hold, _| hold.completes_itself()) {
+                return Box::pin(self.finish_completion(report)).await;
+            }
         }
         let (ending, overruled) = lease.ask(|hold, terms| hold.judge(terms, report));
         if ruling == Ruling::TookEffect && overruled.is_some() {
@@ -161,6 +172,22 @@ impl Run {
             Box::pin(release(locks, may_have_committed)).await;
         }
         finish
+    }
+
+    /// Ends a run whose work was to commit the done record by itself.
+    async fn finish_completion(&self, mut report: Report) -> Finish {
+        let (lease, cookies) = (&self.context.lease, std::mem::take(&mut report.answer.cookies));
+        self.context.transaction.iter().for_each(RunTransaction::abandon);
+        let (concluded, settled) = completion::conclude(lease, report).await;
+        if matches!(concluded, Concluded::AsRecorded) && !cookies.is_empty() {
+            put_aside(lease, cookies).await;
+        }
+        release(lease.take_locks(), lease.may_have_committed(settled)).await;
+        match concluded {
+            Concluded::AsRecorded => Finish::Done,
+            Concluded::AsReported(ending) => self.finish_of(&ending),
+            Concluded::Overruled(verdict) => Finish::Overruled(verdict),
+        }
     }
 
     /// For a lock inside a submit, it is the submit that an unknown ending leaves in doubt.
@@ -276,7 +303,7 @@ fn explain_overruled_success(lease: &Lease) {
     match (lease.mode(), unmet) {
         (Mode::Transactional, _) => tracing::error!(
             %record_id,
-            "a transactional handler or job succeeded without taking its `Tx`, so after a crash it \
+            "a transactional handler or job succeeded without its `Tx` or `Completion`, so after a crash it \
              would run again: write through the `Tx`, or make its layer `non_transactional`"
         ),
         _ if !is_covered => tracing::error!(

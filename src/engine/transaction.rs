@@ -10,7 +10,7 @@
 use std::error::Error;
 use std::mem;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -19,7 +19,7 @@ use tokio::time::timeout;
 
 use super::admission::Turn;
 use super::lease::{Lease, LockShare, Sharer, Signal};
-use super::machine::Event;
+use super::machine::{Event, Keep};
 use crate::store::transaction::{Begun, Transaction, TransactionError};
 use crate::store::{StoreError, StoreErrorKind, Write, Written};
 
@@ -31,6 +31,8 @@ const SUSPICIOUS_WAIT: Duration = Duration::from_secs(2);
 pub(crate) struct RunTransaction {
     lease: Arc<Lease>,
     stage: Mutex<Stage>,
+    /// What a completion keeps of its answer.
+    pub(super) keep: OnceLock<Keep>,
 }
 
 enum Stage {
@@ -38,6 +40,10 @@ enum Stage {
     /// The handler asked for the transaction and did not get it.
     Denied,
     Open(Box<dyn Transaction>, Turn),
+    /// The work has a transaction of its own, which the store has been told of.
+    Announced {
+        _until_dropped: Box<dyn Send>,
+    },
     Ended,
 }
 
@@ -45,6 +51,12 @@ pub(super) enum Commit {
     Made,
     /// The work never used the transaction, so the record has not been written.
     NothingBegun,
+}
+
+/// Why the handler cannot take the transaction.
+pub(crate) enum NotTaken {
+    WrongDatabase,
+    LeftToWork,
 }
 
 /// Why the handler cannot have the connection.
@@ -57,17 +69,41 @@ pub(crate) enum NoConnection {
 
 impl RunTransaction {
     pub(super) fn new(lease: &Arc<Lease>) -> Arc<Self> {
-        Arc::new(Self { lease: Arc::clone(lease), stage: Mutex::new(Stage::NotBegun) })
+        Arc::new(Self {
+            lease: Arc::clone(lease),
+            stage: Mutex::new(Stage::NotBegun),
+            keep: OnceLock::new(),
+        })
     }
 
-    /// Notes that the handler has taken the transaction, if its connection is of type `C`.
+    /// Notes that the handler has taken the transaction, whose connection must be of type `C`.
     #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-    pub(crate) fn take_as<C: 'static>(&self) -> bool {
-        let fits = self.lease.engine.shared.is_on::<C>();
-        if fits {
-            self.lease.ask(|hold, _| hold.note(Event::TookCover));
+    pub(crate) fn take_as<C: 'static>(&self) -> Result<(), NotTaken> {
+        if !self.lease.engine.shared.is_on::<C>() {
+            return Err(NotTaken::WrongDatabase);
         }
-        fits
+        self.lease.ask(|hold, _| match hold.completes_itself() {
+            true => Err(NotTaken::LeftToWork),
+            false => {
+                hold.note(Event::TookCover);
+                Ok(())
+            }
+        })
+    }
+
+    /// Notes that the work will use a transaction of its own instead. `None` if it has taken this one.
+    pub(crate) fn leave_to_work(&self) -> Option<Keep> {
+        let lease = &self.lease;
+        lease.ask(|hold, _| hold.needs_heartbeat().then(|| hold.note(Event::TookCompletion)))?;
+        if let Some(transactor) = &lease.engine.shared.transactor
+            && let Ok(mut stage) = self.stage.try_lock()
+            && matches!(*stage, Stage::NotBegun)
+            && let Some(announced) = transactor.announce(lease.id)
+        {
+            *stage = Stage::Announced { _until_dropped: announced };
+            lease.raise(Signal::InTransaction);
+        }
+        Some(self.keep.get().copied().unwrap_or(Keep::STATUS_ONLY))
     }
 
     /// Begins the transaction now.
@@ -117,6 +153,10 @@ impl RunTransaction {
         let (Some(transactor), Some(admission)) = (&shared.transactor, &shared.admission) else {
             return Err(NoConnection::Ended);
         };
+        let announced = transactor.announce(lease.id);
+        if announced.is_some() {
+            lease.raise(Signal::InTransaction);
+        }
         let turn = admission.turn().await.map_err(NoConnection::Store)?;
         lease.raise(Signal::InTransaction);
         for _ in 0..MAX_TRIES {
@@ -185,7 +225,7 @@ impl RunTransaction {
     ) -> Result<Option<(Box<dyn Transaction>, Turn)>, TransactionError> {
         Err(TransactionError::refused(match Arc::clone(self).end().await {
             Stage::Open(transaction, turn) => return Ok(Some((transaction, turn))),
-            Stage::NotBegun => return Ok(None),
+            Stage::NotBegun | Stage::Announced { .. } => return Ok(None),
             Stage::Denied => "the handler went on without its transaction",
             Stage::Ended => "the handler still holds the transaction's connection",
         }))

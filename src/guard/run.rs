@@ -18,10 +18,11 @@ use super::handler::Handler;
 use super::refusal::{Refuser, rejection_for};
 use super::settings::HttpSettings;
 use crate::body::SendBody;
-use crate::engine::{Event, Finish, Interrupted, Kind, Mode, Report, Ruling, Run, Verdict};
+use crate::engine::{Event, Finish, Interrupted, Kind, Mode, Replay, Report, Ruling, Run, Verdict};
 use crate::response::Judge;
 use crate::response::capture::Capture;
 use crate::response::pipe::End;
+use crate::response::replay::{Replays, replay};
 use crate::response::stored::Keep;
 use crate::{Attempt, Body, Outcome, RecordId, Rejection, RejectionKind};
 
@@ -38,6 +39,7 @@ where
     S: Service<Request<Body<In>>, Response = Response<Out>>,
     Out: SendBody,
 {
+    run.keep(keep);
     head.extensions.insert(Attempt(run.context().clone()));
     let refuser = Refuser::new(settings, &head);
     let request = Request::from_parts(head, body);
@@ -108,6 +110,10 @@ async fn fail<B, E>(
 ) -> Result<Response<Body<B>>, E> {
     let id = run.lease().id;
     let rejection = match (run.finish(report).await, failure) {
+        (Finish::Overruled(Verdict::Done(stored)), _) => match recorded(id, &stored) {
+            Ok(response) => return Ok(refuser.review(response)),
+            Err(rejection) => rejection,
+        },
         (finish, NoResponse::Interrupted(Interrupted::Stopped)) => {
             refusal_after(id, finish, || {
                 Rejection::unavailable(io::Error::other("the run was stopped with no effect"))
@@ -130,6 +136,25 @@ fn refusal_after(id: RecordId, finish: Finish, safe: impl FnOnce() -> Rejection)
         Finish::InDoubt { record_id, retry } => rejection_for(record_id, Verdict::InDoubt(retry)),
         Finish::Done | Finish::Freed => safe(),
     }
+}
+
+/// As [`refusal_after`], unless the handler has committed a response of its own.
+fn instead<B>(
+    id: RecordId,
+    finish: Finish,
+    safe: impl FnOnce() -> Rejection,
+) -> Result<Response<Body<B>>, Rejection> {
+    match finish {
+        Finish::Overruled(Verdict::Done(stored)) => recorded(id, &stored),
+        finish => Err(refusal_after(id, finish, safe)),
+    }
+}
+
+/// The response that a handler committed with its `Completion`, before it failed.
+fn recorded<B>(id: RecordId, stored: &Replay) -> Result<Response<Body<B>>, Rejection> {
+    tracing::warn!(record_id = %id, "the handler failed after its commit, so the client gets the stored response");
+    let response = replay(id, stored, Replays::Always, &http::HeaderMap::new())?;
+    Ok(response.map(|(data, trailers)| Body::buffered(data, trailers)))
 }
 
 /// Streams the body from a task. `end` is how it broke, if it already has.
@@ -172,9 +197,7 @@ async fn deliver_after_finish<B: SendBody>(
         }
         Some(End::Broken(error)) => {
             drop(capture);
-            return Err(refusal_after(id, run.finish(broken).await, || {
-                Rejection::unavailable(error)
-            }));
+            return instead(id, run.finish(broken).await, || Rejection::unavailable(error));
         }
         None => match capture.conclude_early(&head) {
             Some(report) => (report, Err(capture)),
@@ -184,12 +207,13 @@ async fn deliver_after_finish<B: SendBody>(
                     "a gRPC stream under a transaction or steps must fit in `max_response_body`: \
                      raise it",
                 );
-                return Err(refusal_after(id, run.finish(broken).await, || misconfigured));
+                return instead(id, run.finish(broken).await, || misconfigured);
             }
         },
     };
-    if let Some(refusal) = overrule(id, &head, run.finish(report).await) {
-        return Err(refusal);
+    match run.finish(report).await {
+        Finish::Overruled(Verdict::Done(stored)) => return recorded(id, &stored),
+        finish => overrule(id, &head, finish).map_or(Ok(()), Err)?,
     }
 
     let body = rest.unwrap_or_else(|mut capture| {

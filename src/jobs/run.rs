@@ -18,6 +18,7 @@ pub(super) async fn run_job<T: Serialize + DeserializeOwned, E>(
     job: impl Future<Output = Result<T, (Option<Ruling>, E)>>,
 ) -> Result<Completed<T>, JobError<E>> {
     let id = run.lease().id;
+    run.keep(keep);
     let (report, error) = match run.drive(job).await {
         Ok(Ok(value)) => return succeed(run, keep, value).await,
         Ok(Err((stated, error))) => {
@@ -29,7 +30,7 @@ pub(super) async fn run_job<T: Serialize + DeserializeOwned, E>(
             resume_unwind(panic)
         }
     };
-    Err(failure(id, run.finish(report).await, error))
+    instead(id, run.finish(report).await, error)
 }
 
 async fn succeed<T: Serialize + DeserializeOwned, E>(
@@ -52,7 +53,21 @@ async fn succeed<T: Serialize + DeserializeOwned, E>(
     };
     match run.finish(Report::done(answer)).await {
         Finish::Done => value.map(|value| Completed { value, replayed: false }),
-        finish => Err(failure(id, finish, None)),
+        finish => instead(id, finish, None),
+    }
+}
+
+/// What a delivery gets in place of its job's result. A job may have committed a value of its own.
+fn instead<T: DeserializeOwned, E>(
+    id: RecordId,
+    finish: Finish,
+    source: Option<E>,
+) -> Result<Completed<T>, JobError<E>> {
+    match finish {
+        Finish::Overruled(done @ Verdict::Done(_)) => {
+            answer(id, done).map(|stored| Completed { replayed: false, ..stored })
+        }
+        finish => Err(failure(id, finish, source)),
     }
 }
 

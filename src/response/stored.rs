@@ -7,6 +7,7 @@ use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use crate::engine::Answer;
+pub(crate) use crate::engine::{Cookies, Keep};
 
 pub(crate) const STATUS_LENGTH: usize = 2;
 /// Ends a list of fields: a name of no length.
@@ -43,27 +44,6 @@ impl axum::response::IntoResponseParts for DoNotStore {
         parts.extensions_mut().insert(self);
         Ok(parts)
     }
-}
-
-/// What is kept of a response for its duplicates.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Keep {
-    /// `None` keeps the status alone.
-    pub(crate) max_body: Option<usize>,
-    pub(crate) cookies: Cookies,
-}
-
-/// What becomes of `Set-Cookie`, which often holds a credential.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Cookies {
-    Dropped,
-    /// Kept apart from the answer for a few seconds, for the second request of a double click.
-    Aside,
-    Stored,
-}
-
-impl Keep {
-    pub(crate) const STATUS_ONLY: Self = Self { max_body: None, cookies: Cookies::Dropped };
 }
 
 /// An answer that has its head, and waits for the rest.

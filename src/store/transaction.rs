@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
+use tokio::sync::Semaphore;
 
 use super::{StoreError, StoreErrorKind, StoreFuture, Write, Written};
 use crate::RecordId;
@@ -35,8 +36,21 @@ pub(crate) trait Transactor: Send + Sync + 'static {
     /// Whether a transaction holds the record's row, or is about to. It never waits for the row.
     fn is_open(&self, id: RecordId) -> StoreFuture<'_, bool>;
 
+    /// The statement that replaces `claimed` by `done`, in a transaction of the handler's own.
+    fn completion(&self, claimed: Bytes, done: Write) -> Result<CompletionStatement, StoreError>;
+
+    /// Makes [`is_open`](Self::is_open) true until the result is dropped, for a database with one
+    /// write lock. There, any other sign of life would be a write that competes with the handler's.
+    fn announce(&self, _: RecordId) -> Option<Box<dyn Send>> {
+        None
+    }
+
     /// How many transactions this process can have open at a time.
     fn max_open(&self) -> usize;
+
+    /// That many permits, one of which the caller of [`begin`](Self::begin) must hold. They belong
+    /// to the store, since several layers can share its pool.
+    fn turns(&self) -> Arc<Semaphore>;
 
     /// How long a request may wait for its turn.
     fn max_wait(&self) -> Duration;
@@ -63,7 +77,6 @@ pub(crate) struct CompletionStatement {
 
 impl CompletionStatement {
     /// The statement with its parameters written into it.
-    #[expect(dead_code)]
     pub(crate) fn text(&self) -> String {
         let parameters = self.placeholders.iter().zip(&self.parameters);
         parameters.fold(self.prepared.clone(), |text, (placeholder, bytes)| {

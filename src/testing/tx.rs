@@ -11,7 +11,9 @@ use sqlx::Database;
 
 use crate::engine::Mode;
 use crate::engine::testing::TestSubmit;
-use crate::store::transaction::{Begun, Transaction, TransactionError, Transactions, Transactor};
+use crate::store::transaction::{
+    Begun, CompletionStatement, Transaction, TransactionError, Transactions, Transactor,
+};
 use crate::store::{Entry, Store, StoreError, StoreErrorKind, StoreFuture, Write, Written};
 use crate::sync::Mutex;
 use crate::{RecordId, Tx};
@@ -87,6 +89,14 @@ impl<DB: Database> Transactor for Lender<DB> {
 
     fn is_open(&self, _: RecordId) -> StoreFuture<'_, bool> {
         Box::pin(ready(Ok(true)))
+    }
+
+    fn completion(&self, _: Bytes, _: Write) -> Result<CompletionStatement, StoreError> {
+        Err(refused())
+    }
+
+    fn turns(&self) -> Arc<tokio::sync::Semaphore> {
+        Arc::new(tokio::sync::Semaphore::new(1))
     }
 
     fn max_open(&self) -> usize {

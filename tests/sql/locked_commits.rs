@@ -8,9 +8,12 @@ use axum::routing::post;
 use futures_util::FutureExt;
 use sqlx::Pool;
 use tower_once::store::MemoryStore;
-use tower_once::{Attempt, BoxError, Jobs, JobsBuilder, LockError, LockLayer, Scope, Steps, Tx};
+use tower_once::{
+    Attempt, BoxError, Doubt, Jobs, JobsBuilder, LockError, LockLayer, Resolution, Scope, Steps, Tx,
+};
 
-use super::ledger::{Gate, Ledger, book, just_book, once, routes};
+use super::completions;
+use super::ledger::{Gate, Ledger, STORE_TIMEOUT, book, just_book, once, routes};
 use super::{Db, SqlStore};
 use crate::client::submit;
 use crate::tap::Tap;
@@ -19,6 +22,7 @@ scenarios!(
     a_lock_inside_the_layer_is_held,
     a_lock_around_the_layer_is_held,
     a_lock_around_a_call_to_the_router_is_held,
+    a_lock_around_a_call_to_a_router_with_its_own_lock_is_held,
     a_lock_around_a_job_is_held,
     a_lock_around_the_caller_of_a_job_is_held,
     a_later_lock_is_released_by_its_own_work,
@@ -29,6 +33,8 @@ scenarios!(
     a_lock_around_a_step_that_is_cancelled_is_held,
     a_lock_around_a_step_is_released_by_its_answer,
     a_lock_inside_a_step_is_refused,
+    a_lock_inside_a_reconcilers_step_is_refused,
+    nothing_is_committed_under_a_lock_that_was_lost,
 );
 
 /// How long the layer waits for the commit.
@@ -85,8 +91,10 @@ async fn a_lock_inside_the_layer_is_held() {
 async fn a_lock_around_the_layer_is_held() {
     let ((ledger, tap, store), lock) = (tapped().await, lock());
     let layer = once(&store).store_timeout(PATIENCE).build().unwrap();
-    let app = routes(just_book).layer(layer).layer(lock.clone());
+    let app = routes(just_book).layer(layer.clone()).layer(lock.clone());
     assert_held(&ledger, &tap, &lock, submit(&app, "a")).await.assert_refused("store-unavailable");
+    layer.drain().await;
+    assert_eq!(refusal(&lock).await, None);
 }
 
 async fn a_lock_around_a_call_to_the_router_is_held() {
@@ -94,6 +102,14 @@ async fn a_lock_around_a_call_to_the_router_is_held() {
     let app = routes(just_book).layer(once(&store).store_timeout(PATIENCE).build().unwrap());
     let work = lock.run("user", |_| submit(&app, "a"));
     assert_held(&ledger, &tap, &lock, work).await.unwrap().assert_refused("store-unavailable");
+}
+
+async fn a_lock_around_a_call_to_a_router_with_its_own_lock_is_held() {
+    let ((ledger, tap, store), inner, outer) = (tapped().await, lock(), lock());
+    let layer = once(&store).store_timeout(PATIENCE).build().unwrap();
+    let app = routes(just_book).layer(layer).layer(inner);
+    let work = outer.run("user", |_| submit(&app, "a"));
+    assert_held(&ledger, &tap, &outer, work).await.unwrap().assert_refused("store-unavailable");
 }
 
 async fn a_lock_around_a_job_is_held() {
@@ -157,13 +173,13 @@ async fn a_lock_that_a_job_keeps_is_not_released_by_a_panic_in_the_layer() {
 }
 
 async fn a_lock_with_a_long_cooldown_starts_it() {
-    let (_ledger, tap, store) = tapped().await;
+    let (ledger, tap, store) = tapped().await;
     let lock = LockLayer::builder(MemoryStore::new(), Scope::header("x-user"));
     let lock = lock.cooldown(Duration::from_hours(1)).build().unwrap();
     let layer = once(&store).store_timeout(PATIENCE).build().unwrap();
-    let app = routes(just_book).layer(layer).layer(lock.clone());
-    let (_commit, reply) = tokio::join!(tap.catch("COMMIT"), submit(&app, "a"));
-    reply.assert_refused("store-unavailable");
+    let app = routes(just_book).layer(layer.clone()).layer(lock.clone());
+    assert_held(&ledger, &tap, &lock, submit(&app, "a")).await.assert_refused("store-unavailable");
+    layer.drain().await;
     assert_eq!(refusal(&lock).await.as_deref(), Some("cooling-down"));
 }
 
@@ -218,4 +234,85 @@ async fn a_lock_inside_a_step_is_refused() {
     let reply = submit(&Router::new().route("/", post(handler)).layer(layer), "a").await;
     assert!(reply.body.contains("take the lock around the step"), "{reply:?}");
     assert_eq!(ledger.bookings().await, 0);
+}
+
+async fn a_lock_inside_a_reconcilers_step_is_refused() {
+    let (ledger, lock, (said, mut heard)) =
+        (Ledger::new(2).await, lock(), tokio::sync::mpsc::unbounded_channel());
+    let reconciler = move |doubt: Doubt| {
+        let (lock, said) = (lock.clone(), said.clone());
+        async move {
+            let locked = async |tx| {
+                let result = lock.run(42, |_| book_a(tx)).await;
+                said.send(matches!(result, Err(LockError::Misconfigured(_)))).unwrap();
+                result?
+            };
+            let steps = doubt.steps();
+            steps.step("quote").run(async |_| Ok::<_, BoxError>(())).await?;
+            steps.step("book").transaction(locked).await?;
+            Ok::<_, BoxError>(Resolution::<serde_json::Value>::NoEffect)
+        }
+    };
+    let jobs = jobs(ledger.store.clone()).resumable().grace(Duration::from_millis(1));
+    let jobs = jobs.reconcile("bookings", reconciler).build().unwrap();
+    let job = async |attempt: Attempt| -> Result<(), BoxError> {
+        attempt.steps().step("quote").run(async |_| Ok::<_, BoxError>(())).await?;
+        Err("it fails between its steps".into())
+    };
+    jobs.try_run("bookings", "a", job).await.unwrap_err();
+    let has_tried = async || (jobs.sweep().await.is_ok() && !heard.is_empty()).then_some(());
+    testbed::eventually("the reconciler has asked for the lock", has_tried).await;
+    assert_eq!((heard.recv().await, ledger.bookings().await), (Some(true), 0));
+}
+
+async fn nothing_is_committed_under_a_lock_that_was_lost() {
+    let ledger = Ledger::new(3).await;
+    let locks = ledger.database.store(2).await.with_table("locks").unwrap();
+    locks.migrate().await.unwrap();
+    let lock = LockLayer::builder(locks, Scope::header("x-user")).store_timeout(STORE_TIMEOUT);
+    let lock = lock.lease(Duration::from_secs(3)).build().unwrap();
+    let observer = ledger.database.observer.clone();
+    let lose_the_lock = move |attempt: Attempt| {
+        let observer = observer.clone();
+        async move {
+            sqlx::query("UPDATE locks SET expires_at = 1").execute(&observer).await.unwrap();
+            attempt.lease_lost().await;
+        }
+    };
+    let [in_tx, in_step] = [lose_the_lock.clone(), lose_the_lock.clone()];
+    let with_tx = Router::new().route(
+        "/",
+        post(async move |attempt: Attempt, tx: Tx<Db>| {
+            book_a(tx).await.unwrap();
+            in_tx(attempt).await;
+        }),
+    );
+    let with_step = Router::new().route(
+        "/",
+        post(async move |attempt: Attempt, steps: Steps| {
+            let book = async |tx| {
+                book_a(tx).await?;
+                in_step(attempt).await;
+                Ok::<_, BoxError>(())
+            };
+            steps.step("book").transaction(book).await
+        }),
+    );
+    let with_completion = completions::routes(ledger.database.pool(1), move |call| {
+        let lost = lose_the_lock(call.attempt.clone());
+        lost.then(|()| call.book())
+    });
+    let layer = once(&ledger.store).build().unwrap();
+    let resumable = once(&ledger.store).non_transactional().resumable().build().unwrap();
+    let apps = [
+        ("inside", with_tx.clone().layer(lock.clone()).layer(layer.clone())),
+        ("around", with_tx.layer(layer.clone()).layer(lock.clone())),
+        ("step", with_step.layer(lock.clone()).layer(resumable)),
+        ("completion", with_completion.layer(layer).layer(lock)),
+    ];
+    for (key, app) in apps {
+        let reply = submit(&app, key).await;
+        assert!(reply.status.is_server_error(), "{key}: {reply:?}");
+        assert_eq!(ledger.bookings().await, 0, "{key}");
+    }
 }

@@ -2,7 +2,13 @@
 //!
 //! Each file of scenarios is compiled once for each database, against the names that the
 //! database's module gives it.
-#![cfg(all(feature = "axum", feature = "mysql", feature = "postgres", feature = "sqlite"))]
+#![cfg(all(
+    feature = "axum",
+    feature = "encryption",
+    feature = "mysql",
+    feature = "postgres",
+    feature = "sqlite"
+))]
 #![allow(clippy::duplicate_mod)]
 
 mod client;

@@ -28,6 +28,12 @@ const LEFT_OPEN: &[&str] = &[
 /// The begin, the marker, the completion, the commit, and the empty rollback that sqlx needs.
 const TRANSACTION_TRIPS: usize = 5;
 
+/// Ways to begin a transaction at a strict isolation level.
+const STRICT_BEGINS: &[&str] = &[
+    "SET @unused = 0 /*M!, innodb_snapshot_isolation = ON */; START TRANSACTION WITH CONSISTENT SNAPSHOT",
+    "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE; START TRANSACTION",
+];
+
 const BEFORE_EARLY_ENDS: &str =
     "CREATE PROCEDURE books() BEGIN INSERT INTO bookings VALUES ('called'); COMMIT; END";
 /// A handler's statements, and the rows that they leave.
@@ -68,6 +74,10 @@ macro_rules! scenarios {
 
 #[path = "accounts.rs"]
 mod accounts;
+#[path = "completions.rs"]
+mod completions;
+#[path = "completions_on_servers.rs"]
+mod completions_on_servers;
 #[path = "crashes.rs"]
 mod crashes;
 #[path = "database.rs"]
@@ -111,6 +121,11 @@ mod traffic;
 async fn fresh_database() -> (String, Option<tempfile::TempDir>) {
     static SERVER: OnceCell<Server> = OnceCell::const_new();
     (SERVER.get_or_init(Server::start).await.fresh_database().await, None)
+}
+
+/// Whether a statement can tell that it is outside a transaction, which MySQL's cannot.
+async fn detects_transactions(database: &database::Database) -> bool {
+    database.count("DUAL WHERE VERSION() LIKE '%MariaDB%'").await == 1
 }
 
 /// Makes the transaction the victim of a deadlock, which the server rolls back and forgets.

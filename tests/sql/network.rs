@@ -81,7 +81,10 @@ async fn instances_that_race_for_the_claim_never_wait_for_the_winner() {
 async fn a_run_that_was_taken_over_while_it_queued_books_nothing() {
     let (ledger, gate) = (Ledger::new(2).await, Gate::new());
     let [queued, slow] = queue_behind_a_slow_run(&ledger.store, &gate).await;
+    // With no connection to spare, the run in the queue cannot renew its lease.
+    let spare = ledger.pool.acquire().await.unwrap();
     retry(&instance(&ledger.database.store(2).await), "a").await.assert_booked("a");
+    drop(spare);
 
     gate.open();
     slow.await.unwrap().assert_booked("slow");

@@ -27,6 +27,10 @@ const LEFT_OPEN: &[&str] = &[
 /// The begin, the marker, the savepoint, the change of role, the completion and the commit.
 const TRANSACTION_TRIPS: usize = 6;
 
+/// Ways to begin a transaction at a strict isolation level.
+const STRICT_BEGINS: &[&str] =
+    &["BEGIN ISOLATION LEVEL REPEATABLE READ", "BEGIN ISOLATION LEVEL SERIALIZABLE"];
+
 const BEFORE_EARLY_ENDS: &str = "CREATE PROCEDURE books() LANGUAGE plpgsql \
     AS $$ BEGIN INSERT INTO bookings VALUES ('called'); COMMIT; END $$";
 /// A handler's statements, and the rows that they leave.
@@ -58,6 +62,10 @@ macro_rules! scenarios {
 
 #[path = "accounts.rs"]
 mod accounts;
+#[path = "completions.rs"]
+mod completions;
+#[path = "completions_on_servers.rs"]
+mod completions_on_servers;
 #[path = "crashes.rs"]
 mod crashes;
 #[path = "database.rs"]
@@ -105,6 +113,11 @@ mod traffic;
 async fn fresh_database() -> (String, Option<tempfile::TempDir>) {
     static SERVER: OnceCell<Server> = OnceCell::const_new();
     (SERVER.get_or_init(Server::start).await.fresh_database().await, None)
+}
+
+/// Whether a statement can tell that it is outside a transaction.
+async fn detects_transactions(_: &database::Database) -> bool {
+    true
 }
 
 /// Any error aborts the transaction, after which `COMMIT` rolls back and reports no error.

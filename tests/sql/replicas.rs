@@ -4,6 +4,7 @@ use sqlx::{AssertSqlSafe, Executor};
 use testbed::eventually;
 use tower_once::store::{Store, Write};
 
+use super::completions::{self, Call};
 use super::database::Database;
 use super::ledger::{Ledger, just_book, once, routes};
 use super::stores::{HOUR, claim, id};
@@ -32,6 +33,7 @@ async fn a_replica_holds_the_same_records_as_its_primary() {
 
     let ledger = Ledger::within(Database::at(primary.url()), 2).await;
     submit(&ledger.app(just_book), "a").await.assert_booked("a");
+    submit(&completions::app(&ledger, Call::book), "b").await.assert_booked("b");
 
     // The primary leaves locked rows alone, and the replica must too, where nobody locks them.
     for number in 0..3 {
@@ -62,8 +64,8 @@ async fn a_replica_holds_the_same_records_as_its_primary() {
     assert_eq!(records(&copy).await, records(&ledger.database).await);
 
     let promoted = routes(just_book).layer(once(&copy.store(2).await).build().unwrap());
-    assert!(submit(&promoted, "a").await.is_replay);
-    assert_eq!(copy.count("bookings").await, 1);
+    assert!(submit(&promoted, "a").await.is_replay && submit(&promoted, "b").await.is_replay);
+    assert_eq!(copy.count("bookings").await, 2);
 }
 
 async fn records(database: &Database) -> Vec<(Vec<u8>, Vec<u8>, i64)> {

@@ -23,6 +23,8 @@ macro_rules! scenarios {
 
 #[path = "commit_hook.rs"]
 mod commit_hook;
+#[path = "completions.rs"]
+mod completions;
 #[path = "crashes.rs"]
 mod crashes;
 #[path = "database.rs"]

@@ -54,6 +54,8 @@ pub(crate) struct Hold {
 pub(crate) enum Event {
     /// It took its transaction or its steps, which account for its effects.
     TookCover,
+    /// As `TookCover`, for a transaction that the work commits itself.
+    TookCompletion,
     /// It may have an effect that no rollback undoes.
     EffectBegins,
     TookDownstreamId,
@@ -67,6 +69,7 @@ pub(crate) enum Event {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Conduct {
     pub(super) is_covered: bool,
+    pub(super) completes_itself: bool,
     pub(super) effect_began: bool,
     /// Another service may know the downstream id, which another payload would not share.
     pub(super) pins_payload: bool,
@@ -231,6 +234,9 @@ impl Hold {
         let conduct = &mut self.conduct;
         match event {
             Event::TookCover => return conduct.is_covered = true,
+            Event::TookCompletion => {
+                return (conduct.is_covered, conduct.completes_itself) = (true, true);
+            }
             Event::WorkIsUnderWay => return conduct.pins_payload = true,
             Event::WasRefusedLock => return conduct.was_refused_lock = true,
             Event::EffectBegins => conduct.effect_began = true,

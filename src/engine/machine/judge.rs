@@ -72,6 +72,11 @@ impl Hold {
         let lacks_cover = matches!(terms.mode, Mode::Transactional | Mode::Steps) && !is_covered;
         let may_have_effect = effect_began || (was_refused_lock && has_acted && !is_covered);
         let ending = match ruling {
+            // Its statement was not committed, so whatever else it committed has no record.
+            TookEffect if self.conduct.completes_itself => {
+                self.conduct.effect_began = true;
+                return (Ending::Unknown, Some(Verdict::InDoubt(None)));
+            }
             // After a crash this handler would run again, so its first test has to fail.
             TookEffect if lacks_cover && !is_stated => {
                 return (Ending::Unknown, Some(Verdict::InDoubt(None)));

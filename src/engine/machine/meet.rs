@@ -145,6 +145,11 @@ pub(crate) struct Replay {
 }
 
 impl Replay {
+    /// For the request whose own run has stored `answer`.
+    pub(super) fn of_own(answer: Bytes) -> Self {
+        Self { answer, age: None, overlapped: true, cookies_of: None }
+    }
+
     /// The record that holds the run's cookies for a few seconds.
     pub(crate) fn cookies(&self) -> Option<RecordId> {
         self.cookies_of.map(cookies_id)

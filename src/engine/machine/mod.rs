@@ -5,8 +5,10 @@
 //!
 //! Read it in this order: [`meet`] is what a submit does about the record that it finds, [`hold`]
 //! what an owner writes while it runs, [`steps`] what it writes for a step, [`judge`] what its work's
-//! report means, [`settle`] its last write, and [`resolve`] an operator's.
+//! report means, [`settle`] its last write, [`completion`] a last write that the work makes itself,
+//! and [`resolve`] an operator's.
 
+mod completion;
 mod hold;
 mod judge;
 mod meet;
@@ -16,10 +18,11 @@ mod steps;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use self::completion::{heartbeat, heartbeat_id};
 pub(crate) use self::hold::{Claimed, Event, Hold, Recovery, Renewed, Swap};
 pub(crate) use self::judge::{Report, Ruling};
 pub(crate) use self::meet::{Found, Next, Prior, Replay, Verdict, Wish, meet};
 pub(crate) use self::resolve::{Finding, erase, issue, marker, resolve, state_of};
 pub use self::resolve::{RecordState, ResolveError};
-pub(crate) use self::settle::{Answer, Ending, Purpose, Settled, Settlement};
+pub(crate) use self::settle::{Answer, Cookies, Ending, Keep, Purpose, Settled, Settlement};
 pub(crate) use self::steps::{MAX_STEP_NAME, Plan, StepRefusal, StepSpec};

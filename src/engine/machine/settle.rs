@@ -34,6 +34,27 @@ pub(crate) struct Answer {
     pub(crate) depends_on_age: bool,
 }
 
+/// What is kept of a response for its duplicates.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Keep {
+    /// `None` keeps the status alone.
+    pub(crate) max_body: Option<usize>,
+    pub(crate) cookies: Cookies,
+}
+
+/// What becomes of `Set-Cookie`, which often holds a credential.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cookies {
+    Dropped,
+    /// Kept apart from the answer for a few seconds, for the second request of a double click.
+    Aside,
+    Stored,
+}
+
+impl Keep {
+    pub(crate) const STATUS_ONLY: Self = Self { max_body: None, cookies: Cookies::Dropped };
+}
+
 #[derive(Clone)]
 #[cfg_attr(test, derive(Hash))]
 pub(crate) struct Settlement {
@@ -164,7 +185,7 @@ impl Hold {
         Swap { expected: None, write }
     }
 
-    fn done(&self, terms: &Terms, answer: &Answer) -> Write {
+    pub(super) fn done(&self, terms: &Terms, answer: &Answer) -> Write {
         let (retention, is_keyless) = match self.reason {
             Reason::Lookup { .. } => {
                 (Duration::from_millis(self.notes().retention_ms).min(FOREVER), false)

@@ -10,8 +10,10 @@ use futures_util::future::BoxFuture;
 use super::format::Unopened;
 use super::keyring::Keyring;
 use crate::RecordId;
-use crate::store::transaction::{Begun, Transaction, TransactionError, Transactions, Transactor};
-use crate::store::{Entry, Page, Scan, Store, StoreFuture, Write, Written};
+use crate::store::transaction::{
+    Begun, CompletionStatement, Transaction, TransactionError, Transactions, Transactor,
+};
+use crate::store::{Entry, Page, Scan, Store, StoreError, StoreFuture, Write, Written};
 
 pub(crate) struct EncryptedStore {
     inner: Arc<dyn Store>,
@@ -125,6 +127,19 @@ impl Transactor for EncryptedTransactor {
 
     fn is_open(&self, id: RecordId) -> StoreFuture<'_, bool> {
         self.inner.is_open(id)
+    }
+
+    fn completion(&self, claimed: Bytes, done: Write) -> Result<CompletionStatement, StoreError> {
+        let claimed = self.keyring.seal_value(done.id, claimed)?;
+        self.inner.completion(claimed, self.keyring.seal(done)?)
+    }
+
+    fn announce(&self, id: RecordId) -> Option<Box<dyn Send>> {
+        self.inner.announce(id)
+    }
+
+    fn turns(&self) -> Arc<tokio::sync::Semaphore> {
+        self.inner.turns()
     }
 
     fn max_open(&self) -> usize {

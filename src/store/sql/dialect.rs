@@ -135,6 +135,7 @@ pub(super) fn settled(literal: fn(&str) -> String) -> String {
 ///
 /// The claim's expiry is kept if it is at most a thousandth later. That is the usual case, and it
 /// saves the database from updating its indexes.
+#[cfg(any(feature = "mysql", feature = "postgres"))]
 pub(super) fn completed_expiry(now: &str, ttl: i64) -> String {
     let longest = ttl + ttl / 1000;
     format!(
@@ -146,7 +147,6 @@ pub(super) fn completed_expiry(now: &str, ttl: i64) -> String {
 /// A value's version, owner and state, which together identify one run's pending claim.
 pub(super) const HEAD_LENGTH: usize = Scan::STATE_AT + 1;
 
-#[expect(dead_code)]
 pub(super) fn completion<D: Dialect>(
     table: &TableName,
     claimed: &Bytes,

@@ -1,7 +1,7 @@
 //! MySQL and MariaDB, on InnoDB.
 //!
 //! With `binlog_format=STATEMENT` a replica runs each write again, in a session of its own. So no
-//! write here depends on the session's `autocommit`, or skips a row because it is locked.
+//! write here skips a row because it is locked, and every check of the session passes on a replica.
 
 use sqlx::error::DatabaseError;
 use sqlx::mysql::{MySqlDatabaseError, MySqlTransactionManager};
@@ -38,6 +38,9 @@ const NO_WAIT_ON_MARIADB: &str =
 const NO_WAIT_ON_MYSQL: &str = "/*!80001 NOWAIT */";
 /// MySQL has no such variable.
 const IN_TRANSACTION: &str = "/*M! AND (@@in_transaction OR NOT @@autocommit) */";
+/// The nearest that MySQL has. A statement that is replayed from the binary log passes too.
+const NO_AUTOCOMMIT: &str =
+    "/*!80014 AND (NOT @@autocommit OR @@original_server_version <> 999999) */";
 /// A plain `ROLLBACK` would obey the session's `completion_type`.
 const RESET: &str = "ROLLBACK AND NO CHAIN NO RELEASE; SELECT CAST(@@autocommit AS SIGNED)";
 
@@ -88,7 +91,7 @@ impl Dialect for MySql {
         // A handler that has turned autocommit on has committed, and is in no transaction.
         let replace = statement(format!(
             "UPDATE `{table}` SET value = ?, expires_at = {NOW} + ? \
-             WHERE id = ? AND value = ? {IN_TRANSACTION}"
+             WHERE id = ? AND value = ? {IN_TRANSACTION} {NO_AUTOCOMMIT}"
         ));
         Statements {
             read_unlocked: Some(statement(format!("{read} FOR UPDATE SKIP LOCKED"))),

@@ -8,7 +8,6 @@ use std::sync::{Arc, OnceLock};
 use sqlx::pool::PoolConnection;
 use sqlx::{Pool, SqlStr};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::timeout;
 
 use super::acquire::{Acquirer, finish};
 use super::dialect::{Commits, Dialect};
@@ -22,7 +21,8 @@ pub(super) struct SharedPool<D: Dialect> {
     pool: Pool<D>,
     acquirer: Acquirer,
     /// Fewer than the pool has connections, so that claims, renewals and locks still get one.
-    transactions: Arc<Semaphore>,
+    /// The engine takes them, since a run can renew its lease while it waits there.
+    pub(super) turns: Arc<Semaphore>,
     pub(super) max_transactions: usize,
     /// A fair queue for an embedded database's write lock, whose own waiters poll and can starve.
     /// At most one transaction stands in it.
@@ -38,11 +38,12 @@ pub(super) struct SharedPool<D: Dialect> {
 impl<D: Dialect> SharedPool<D> {
     pub(super) fn new(pool: Pool<D>) -> Self {
         let spare = pool.options().get_max_connections().saturating_sub(1).max(1);
-        let transactions = if D::IS_EMBEDDED { 1 } else { spare as usize };
+        let transactions =
+            if D::IS_EMBEDDED { 1 } else { (spare as usize).min(Semaphore::MAX_PERMITS) };
         Self {
             acquirer: Acquirer::new(pool.options().get_max_connections()),
             pool,
-            transactions: Arc::new(Semaphore::new(transactions.min(Semaphore::MAX_PERMITS))),
+            turns: Arc::new(Semaphore::new(transactions)),
             max_transactions: transactions,
             writer: D::IS_EMBEDDED.then(|| Arc::new(Semaphore::new(1))),
             open: Mutex::default(),
@@ -124,19 +125,10 @@ impl<D: Dialect> SharedPool<D> {
         }
     }
 
-    /// Waits for a turn to run a transaction on `id`, which counts as open from now on.
-    pub(super) async fn turn(self: &Arc<Self>, id: RecordId) -> Result<OpenRecord<D>, StoreError> {
+    /// Counts a transaction on `id` as open, until the result is dropped.
+    pub(super) fn open(self: &Arc<Self>, id: RecordId) -> OpenRecord<D> {
         *self.open.lock().entry(id).or_default() += 1;
-        let mut turn = OpenRecord { pool: Arc::clone(self), id, _permit: None };
-        let permit = Arc::clone(&self.transactions).acquire_owned();
-        let permit = timeout(self.pool.options().get_acquire_timeout(), permit).await;
-        let permit = permit.map_err(|elapsed| {
-            let message = "no turn for a transaction came within the pool's `acquire_timeout`";
-            StoreError::with_source(StoreErrorKind::Refused, message, elapsed)
-        })?;
-        // The semaphore is never closed.
-        turn._permit = permit.ok();
-        Ok(turn)
+        OpenRecord { pool: Arc::clone(self), id }
     }
 
     pub(super) fn is_open(&self, id: RecordId) -> bool {
@@ -162,7 +154,6 @@ impl<D: Dialect> Drop for Leftover<D> {
 pub(super) struct OpenRecord<D: Dialect> {
     pool: Arc<SharedPool<D>>,
     id: RecordId,
-    _permit: Option<OwnedSemaphorePermit>,
 }
 
 impl<D: Dialect> Drop for OpenRecord<D> {

@@ -15,10 +15,11 @@ macro_rules! sql_store {
 
             use bytes::Bytes;
             use $crate::RecordId;
+            use $crate::store::sql::dialect::{Dialect, completion};
             use $crate::store::sql::pool::SharedPool;
             use $crate::store::sql::records::SqlRecords;
             use $crate::store::sql::table::{TableName, TableNameError};
-            use $crate::store::transaction::{Begun, Transactions, Transactor};
+            use $crate::store::transaction::{Begun, CompletionStatement, Transactions, Transactor};
             use $crate::store::{Entry, Page, Scan, Store, StoreError, StoreFuture, Write, Written};
 
             impl $store {
@@ -82,6 +83,22 @@ macro_rules! sql_store {
 
                 fn is_open(&self, id: RecordId) -> StoreFuture<'_, bool> {
                     Box::pin(self.0.is_open(id))
+                }
+
+                fn completion(
+                    &self,
+                    claimed: Bytes,
+                    done: Write,
+                ) -> Result<CompletionStatement, StoreError> {
+                    Ok(completion::<$database>(&self.0.table, &claimed, done))
+                }
+
+                fn announce(&self, id: RecordId) -> Option<Box<dyn Send>> {
+                    <$database>::IS_EMBEDDED.then(|| Box::new(self.0.pool.open(id)) as _)
+                }
+
+                fn turns(&self) -> Arc<tokio::sync::Semaphore> {
+                    Arc::clone(&self.0.pool.turns)
                 }
 
                 fn max_open(&self) -> usize {

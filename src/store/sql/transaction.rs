@@ -155,7 +155,7 @@ impl<D: Transacting> SqlRecords<D> {
     ) -> Result<Begun, StoreError> {
         let (id, mut backoff) = (marker.id, Backoff::default());
         loop {
-            let turn = self.pool.turn(id).await?;
+            let open = self.pool.open(id);
             let connection = self.pool.for_transaction().await?;
             let held = HeldRow {
                 table: self.table.clone(),
@@ -165,7 +165,7 @@ impl<D: Transacting> SqlRecords<D> {
                 complete: self.sql.complete.clone(),
                 keeps_statements: connection.keeps_statements(),
             };
-            let mut session = TransactionConnection::new(connection, turn);
+            let mut session = TransactionConnection::new(connection, open);
             let result = async { D::begin(session.connection()?, &held).await }.await;
             match &result {
                 Ok(true) => {
@@ -340,9 +340,9 @@ fn refused(message: &'static str) -> StoreError {
 struct TransactionConnection<D: Transacting>(Option<(Borrowed<D>, OpenRecord<D>)>);
 
 impl<D: Transacting> TransactionConnection<D> {
-    fn new(mut connection: Borrowed<D>, turn: OpenRecord<D>) -> Self {
+    fn new(mut connection: Borrowed<D>, open: OpenRecord<D>) -> Self {
         connection.taint();
-        Self(Some((connection, turn)))
+        Self(Some((connection, open)))
     }
 
     /// Fails once the session is over.
@@ -352,7 +352,7 @@ impl<D: Transacting> TransactionConnection<D> {
 
     /// For a connection whose transaction has ended.
     fn give_back(&mut self) {
-        let Some((mut connection, _turn)) = self.0.take() else { return };
+        let Some((mut connection, _open)) = self.0.take() else { return };
         // What does not end at once goes on in a task.
         finish(async move {
             if D::tidy(&mut connection).await.is_ok() {
@@ -377,7 +377,7 @@ impl<D: Transacting> TransactionConnection<D> {
     /// A server's connection is closed. An embedded database may live in its connection, and the
     /// next writer must not start before this one has let go.
     fn abandon(&mut self) {
-        if let Some((mut connection, turn)) = self.0.take()
+        if let Some((mut connection, open)) = self.0.take()
             && D::IS_EMBEDDED
             && let Ok(runtime) = Handle::try_current()
         {
@@ -385,7 +385,7 @@ impl<D: Transacting> TransactionConnection<D> {
                 if let Ok(Ok(())) = timeout(CLEANUP_TIMEOUT, D::clear(&mut connection)).await {
                     connection.give_back();
                 }
-                drop(turn);
+                drop(open);
             });
         }
     }

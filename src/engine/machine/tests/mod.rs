@@ -14,6 +14,7 @@ mod turn;
 mod world;
 
 mod claims;
+mod completions;
 mod outsiders;
 mod runs;
 mod steps;

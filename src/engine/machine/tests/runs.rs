@@ -18,6 +18,8 @@ pub(super) struct Run {
     /// The effects that it knows of.
     known: Effects,
     pub(super) has_lapsed: bool,
+    /// It is only a transaction, whose handler has ended.
+    pub(super) is_left_behind: bool,
 }
 
 /// What a run does next within an op.
@@ -48,7 +50,16 @@ pub(super) fn answer(effects: Effects) -> Answer {
 
 impl Run {
     pub(super) fn new(instance: usize, hold: Hold) -> Self {
-        Self { instance, hold, lock: None, at: 0, stage: Stage::Plan, known: 0, has_lapsed: false }
+        Self {
+            instance,
+            hold,
+            lock: None,
+            at: 0,
+            stage: Stage::Plan,
+            known: 0,
+            has_lapsed: false,
+            is_left_behind: false,
+        }
     }
 
     pub(super) fn is_in_transaction(&self) -> bool {
@@ -98,6 +109,7 @@ impl Turn<'_> {
     pub(super) fn renew(&mut self, mut run: Run) {
         let terms = &self.scenario.instances[run.instance].terms;
         self.is_void |= run.must_stop(terms) || matches!(run.stage, Stage::Begin | Stage::Commit);
+        self.is_void |= run.hold.completes_itself();
         let swap = run.hold.renew(terms);
         if self.maybe("renewal late, lost or unanswered") {
             self.world.late_writes.push(swap);
@@ -131,6 +143,7 @@ impl Turn<'_> {
             (Op::Step(name, effects, recovery), Stage::Plan) => {
                 self.plan(run, terms, name, effects, recovery)?;
             }
+            (Op::Completion(effects), _) => self.complete(run, terms, effects)?,
             (Op::Retire(name), _) => {
                 run.hold.note(Event::TookCover);
                 run.hold.retire_step(name);
@@ -194,6 +207,10 @@ impl Turn<'_> {
         };
         let report = |known| Report { ruling, is_stated: false, answer: answer(known) };
         let (ending, overruled) = run.hold.judge(terms, report(run.known));
+        if run.hold.completes_itself() && ruling == Ruling::TookEffect {
+            let is_doubt = overruled.is_some() && run.hold.is_left_in_doubt();
+            self.require(is_doubt, "a success that has committed no completion is in doubt");
+        }
         if run.is_lookup() {
             let is_done = matches!(ending, Ending::Done(_));
             self.require(is_done == (ruling == Ruling::TookEffect), "done is trusted at once");

@@ -21,6 +21,8 @@ pub(super) enum Op {
     Effect(Effects),
     /// The whole run's transaction.
     Transaction(Effects),
+    /// A transaction of the handler's own, which completes the record.
+    Completion(Effects),
     Step(&'static str, Effects, Recovery),
     Retire(&'static str),
 }
@@ -143,6 +145,21 @@ fn transactions() {
     explore(&Scenario {
         must_occur: &["commit found by its undo", "marker found"],
         ..with_operator(scenario(&[instance(terms, &[Op::Transaction(1)])], 1, 3))
+    });
+}
+
+#[test]
+fn completions() {
+    let terms = Terms { mode: Mode::Transactional, ..terms(Kind::Key) };
+    explore(&Scenario {
+        must_occur: &[
+            "statement fails",
+            "late statement shut out",
+            "late commit",
+            "commit found by its undo",
+            "success without a commit",
+        ],
+        ..with_operator(scenario(&[instance(terms, &[Op::Completion(1)])], 1, 3))
     });
 }
 

@@ -1,0 +1,20 @@
+use axum::{extract::State, response::IntoResponse, response::Response};
+use deadpool_postgres::Pool;
+use tower_once::Completion;
+
+use crate::AppError;
+
+pub async fn order(
+    completion: Completion,
+    State(pool): State<Pool>,
+    item: String,
+) -> Result<Response, AppError> {
+    let mut client = pool.get().await?;
+    let tx = client.transaction().await?;
+    tx.execute("INSERT INTO orders (item) VALUES ($1)", &[&item]).await?;
+    let done = completion.with(format!("ordered {item}").into_response()).await?;
+    let [id, value, claim] = done.parameters();
+    tx.execute(&tx.prepare_cached(done.statement()).await?, &[&id, &value, &claim]).await?;
+    tx.commit().await?;
+    Ok(done.into_response())
+}
