@@ -119,7 +119,7 @@ async fn a_handler_that_cannot_finish_is_told_why() {
         0 => pay(steps, bank).await,
         _ => Ok(7),
     });
-    assert!(skipping.await[0].contains("without meeting every recorded step"));
+    assert!(skipping.await[0].contains(r#"without meeting the recorded step "charge""#));
 }
 
 #[tokio::test]

@@ -131,7 +131,7 @@ async fn no_effect_runs_the_job_again(store: AnyStore) {
 }
 
 #[tokio::test(start_paused = true)]
-async fn no_effect_is_believed_only_after_the_grace() {
+async fn no_effect_is_trusted_only_after_the_grace() {
     let bank = Bank::default();
     let jobs = bank.reconciling(builder(MemoryStore::new()));
     bank.deliver(&jobs, "m1", Line::LosesRequest).await.unwrap_err();

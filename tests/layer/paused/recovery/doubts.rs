@@ -67,12 +67,13 @@ async fn a_pending_value_holds_no_user_token_query_or_body_and_a_done_one_no_des
 #[tokio::test(start_paused = true)]
 async fn a_doubt_is_kept_for_its_own_retention() {
     type Set = fn(tower_once::OnceBuilder) -> tower_once::OnceBuilder;
-    let cases: [(Set, _, _); 6] = [
+    let cases: [(Set, _, _); 7] = [
         (|once| once, keyed(), 30 * DAY),
-        (|once| once.retention(2 * DAY), keyed(), 2 * DAY),
+        (|once| once.retention(DAY / 24), keyed(), 30 * DAY),
+        (|once| once.retention(40 * DAY), keyed(), 40 * DAY),
         (|once| once.doubt_retention(3 * DAY).retention(DAY), keyed(), 3 * DAY),
-        (|once| once, order(), 10 * SECOND),
-        (|once| once.retention(2 * DAY), order(), 10 * SECOND),
+        (|once| once, order(), 120 * SECOND),
+        (|once| once.retention(2 * DAY), order(), 120 * SECOND),
         (|once| once.doubt_retention(DAY), order(), DAY),
     ];
     for (set, submit, kept) in cases {

@@ -1,4 +1,4 @@
-//! Steps that are used wrongly. Each gets an error that names the cure, and nothing runs.
+//! Steps that are used wrongly. Each gets an error that names the fix, and nothing runs.
 
 use std::io;
 use std::sync::Arc;
@@ -61,11 +61,8 @@ async fn a_misused_step_does_not_run_and_its_submit_does_not_end() {
         (
             |s, l| {
                 Box::pin(async move {
-                    let slow = s.step("a").run(async |id| {
-                        sleep(SECOND).await;
-                        l.book("a", id, "").await
-                    });
-                    tokio::join!(biased; slow, book(&s, &l, "b", "")).1
+                    book(&s, &l, "a", "").await?;
+                    tokio::join!(biased; book(&s, &l, "b", ""), book(&s, &l, "c", "")).1
                 })
             },
             "await one step at a time",
@@ -115,12 +112,12 @@ async fn a_misused_step_does_not_run_and_its_submit_does_not_end() {
             "a b",
         ),
     ];
-    for (work, cure, booked) in cases {
+    for (work, fix, booked) in cases {
         let ledger = Ledger::default();
         let (reply, error) =
             send(on(&MemoryStore::new()).resumable().max_steps(2), &ledger, work).await;
-        assert!(error.contains(cure), "{error}");
-        assert_eq!((&*reply.summary(), retry_after(&reply)), ("500 in-doubt", None), "{cure}");
+        assert!(error.contains(fix), "{error}");
+        assert_eq!((&*reply.summary(), retry_after(&reply)), ("500 in-doubt", None), "{fix}");
         assert_eq!(ledger.names(), booked);
     }
 }
@@ -138,9 +135,9 @@ async fn a_deploy_may_add_a_step_at_the_end_but_a_renamed_or_retyped_one_stops()
             async move { s.step("a").run(async |_| io::Result::Ok(String::new())).await.map(drop) },
         )
     };
-    for (work, cure) in [(renamed, "restore its name"), (retyped, "of another type")] {
+    for (work, fix) in [(renamed, "restore its name"), (retyped, "of another type")] {
         let (reply, error) = send(on(&store).resumable(), &ledger, work).await;
-        assert!(reply == "500 in-doubt" && error.contains(cure), "{reply:?} {error}");
+        assert!(reply == "500 in-doubt" && error.contains(fix), "{reply:?} {error}");
         assert_eq!(listed(&on(&store).build().unwrap()).await[0].steps().finished(), ["a"]);
     }
     let replaced: Work = |s, l| {

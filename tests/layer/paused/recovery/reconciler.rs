@@ -12,7 +12,7 @@ use crate::faulty::{Fault, Faulty};
 use crate::kit::{Handler, SECOND, count, form, keyed, order, users};
 
 #[tokio::test(start_paused = true)]
-async fn done_is_believed_at_once_and_replayed() {
+async fn done_is_trusted_at_once_and_replayed() {
     let (store, handler, lookup) =
         (MemoryStore::new(), Handler::default(), Lookup::saying(Says::Done));
     crash(&store, keyed().doing("hang"), |once| handler.behind(lookup.on(once))).await;
@@ -93,7 +93,7 @@ async fn it_runs_alone_under_a_lease_whatever_the_client_does() {
     let (store, handler, lookup) =
         (MemoryStore::new(), Handler::default(), Lookup::saying(Says::Done));
     lookup.say(Says::Done, 100);
-    let apps = [0, 1].map(|_| handler.behind(lookup.on(on(&store))));
+    let apps = [0, 1].map(|_| handler.behind(lookup.on(on(&store)).lookup_timeout(4 * LEASE)));
     keyed().doing("500").send(&apps[0]).await;
     timeout(SECOND, keyed().send(&apps[0])).await.unwrap_err();
     sleep(3 * LEASE).await;
@@ -185,12 +185,13 @@ async fn a_token_is_reconciled_and_never_shown() {
 fn settings_that_contradict_recovery_are_refused_by_name() {
     let new = || on(&MemoryStore::new()).build().unwrap().to_builder();
     let reconciling = || Lookup::saying(Says::Done).on(new());
-    let cases: [(OnceBuilder, _); 10] = [
+    let cases: [(OnceBuilder, _); 11] = [
         (reconciling().on_doubt(OnDoubt::Rerun), "reconcile"),
         (reconciling().identity(Identity::Content), "reconcile"),
         (Lookup::saying(Says::Done).named("", new()), "reconcile"),
         (reconciling().doubt_retention(GRACE), "doubt_retention"),
-        (new().resumable().retention(GRACE), "doubt_retention"),
+        (new().resumable().doubt_retention(GRACE), "doubt_retention"),
+        (reconciling().lookup_timeout(Duration::ZERO), "lookup_timeout"),
         (new().resumable().on_doubt(OnDoubt::Rerun), "resumable"),
         (new().resumable().on_store_error(OnStoreError::Bypass), "resumable"),
         (new().resumable().identity(Identity::Content), "resumable"),

@@ -195,19 +195,26 @@ async fn a_lock_inside_is_busy_without_ending_the_submit() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_crash_before_any_step_is_resumed_until_the_layer_is_seen_to_cover_other_routes() {
-    let (store, ledger, handler) = (MemoryStore::new(), Ledger::default(), Handler::default());
-    let once = on(&store).resumable().build().unwrap();
-    let (app, other) = (ledger.routes().layer(once.clone()), handler.router().layer(once.clone()));
+async fn a_crash_before_any_step_is_resumed() {
+    let (store, ledger) = (MemoryStore::new(), Ledger::default());
     crash(&store, keyed().doing("hang"), |once| ledger.behind(once)).await;
-    assert_eq!(keyed().send(&app).await, PAID);
+    assert_eq!(keyed().send(&ledger.behind(on(&store))).await, PAID);
+}
 
-    assert_eq!(order().key("unknown").doing("500").send(&other).await, "500 run 1");
-    assert_eq!(order().key("unknown").send(&other).await, "500 in-doubt");
-    crash(&store, order().key("crash").doing("hang"), |once| handler.behind(once.resumable()))
-        .await;
-    assert_eq!(order().key("success").send(&other).await, "201 run 3");
-    assert_eq!(order().key("crash").send(&other).await, "500 in-doubt");
+#[tokio::test(start_paused = true)]
+async fn a_resumable_route_that_never_takes_its_steps_is_in_doubt() {
+    let handler = Handler::default();
+    let once = on(&MemoryStore::new()).resumable().build().unwrap();
+    let app = handler.router().layer(once.clone());
+    for (orders, first, retry) in [
+        ("500", "500 run 1", "500 in-doubt"),
+        ("201", "500 in-doubt", "500 in-doubt"),
+        ("done", "201 run 3", "201 run 3 again"),
+    ] {
+        assert_eq!(order().key(orders).doing(orders).send(&app).await, first);
+        let reply = order().key(orders).send(&app).await;
+        assert_eq!((&*reply.summary(), retry_after(&reply)), (retry, None));
+    }
     assert_eq!(order().send(&handler.behind(once.to_builder())).await, "201 run 4");
 }
 
@@ -216,6 +223,7 @@ async fn no_effect_speaks_of_the_open_step_alone() {
     let (store, ledger) = (MemoryStore::new(), Ledger::default());
     let (app, operator) = (ledger.behind(on(&store)), on(&store).build().unwrap());
     keyed().doing("reserve-fails-before").send(&app).await;
+    sleep(GRACE).await;
     operator.resolve(&listed(&operator).await[0].record_id(), Resolution::NoEffect).await.unwrap();
     assert!(listed(&operator).await.is_empty());
     assert_eq!(keyed().json("{}").send(&app).await, "422 key-reused");
