@@ -396,11 +396,11 @@ impl Lease {
         is_shorter
     }
 
-    /// Whether a run that did not succeed may have left rows, given what its last write found.
+    /// Whether a run that did not succeed may have had an effect, given what its last write found.
     pub(super) fn may_have_committed(&self, settled: Option<Settled>) -> bool {
         matches!(settled, Some(Settled::DoneEarlier | Settled::Marked))
             || (self.has(Signal::CommitUnanswered) && settled != Some(Settled::AsAsked))
-            || self.ask(|hold, _| hold.has_effect_begun())
+            || self.ask(|hold, _| hold.has_effect_begun() || !hold.is_covered())
     }
 
     /// Keeps these locks until this run's last write.
