@@ -71,15 +71,15 @@ impl Claimant<'_> {
                 engine.shared.queues.join((self.subject.id, payload, origin), &engine.terms);
             let _turn = place.turn(before_waiting).await?;
             loop {
-                let question = place.ask();
+                let inquiry = place.ask();
                 match self.claim_now(before_waiting, place.has_waited).await {
                     Err(Verdict::Running)
                         if Instant::now() < place.deadline && !self.caller.has_left() =>
                     {
-                        place.pause(question, before_waiting).await?;
+                        place.pause(inquiry, before_waiting).await?;
                     }
                     claimed @ (Ok(_) | Err(Verdict::Running)) => return claimed,
-                    Err(verdict) => return Err(place.share(question, verdict)),
+                    Err(verdict) => return Err(place.share(inquiry, verdict)),
                 }
             }
         })

@@ -38,7 +38,7 @@ struct Queue {
     /// Held by the one who asks the store.
     turn: Arc<Mutex<()>>,
     /// The last verdict, which is also that of everybody who was here when it came.
-    verdict: crate::sync::Mutex<Option<(Question, Verdict)>>,
+    verdict: crate::sync::Mutex<Option<(Inquiry, Verdict)>>,
     judged: Notify,
     /// Changed only under its shard's lock.
     places: AtomicUsize,
@@ -50,7 +50,7 @@ struct Queue {
 
 /// One time that the store is asked.
 #[derive(Clone, Copy)]
-pub(super) struct Question {
+pub(super) struct Inquiry {
     sent: Instant,
     arrivals: u64,
 }
@@ -118,7 +118,7 @@ impl Place<'_> {
             () = judged => Err(match queue.verdict.lock().clone() {
                 // The one who asked has the same record, and may be running without it.
                 Some((_, Verdict::Unavailable(error))) => Verdict::Withheld(error),
-                Some((question, verdict)) => self.own(question, verdict),
+                Some((inquiry, verdict)) => self.own(inquiry, verdict),
                 None => Verdict::Running,
             }),
             turn = timeout_at(self.deadline, Arc::clone(&queue.turn).lock_owned()) => {
@@ -127,18 +127,18 @@ impl Place<'_> {
         }
     }
 
-    pub(super) fn ask(&self) -> Question {
-        Question { sent: Instant::now(), arrivals: self.queue.arrivals.load(Ordering::SeqCst) }
+    pub(super) fn ask(&self) -> Inquiry {
+        Inquiry { sent: Instant::now(), arrivals: self.queue.arrivals.load(Ordering::SeqCst) }
     }
 
-    /// Follows a question that found the run under way. It ends at a settle in this process, or by
+    /// Follows an inquiry that found the run under way. It ends at a settle in this process, or by
     /// the timer for one elsewhere.
     pub(super) async fn pause(
         &mut self,
-        question: Question,
+        inquiry: Inquiry,
         before_waiting: BeforeWaiting<'_>,
     ) -> Result<(), Verdict> {
-        self.queue.overlapping.fetch_max(question.arrivals, Ordering::SeqCst);
+        self.queue.overlapping.fetch_max(inquiry.arrivals, Ordering::SeqCst);
         self.start_waiting(before_waiting)?;
         let until = self.deadline.min(Instant::now() + self.pause);
         let _ = timeout_at(until, self.queue.settled.notified()).await;
@@ -146,17 +146,17 @@ impl Place<'_> {
         Ok(())
     }
 
-    pub(super) fn share(&self, question: Question, verdict: Verdict) -> Verdict {
-        *self.queue.verdict.lock() = Some((question, verdict.clone()));
+    pub(super) fn share(&self, inquiry: Inquiry, verdict: Verdict) -> Verdict {
+        *self.queue.verdict.lock() = Some((inquiry, verdict.clone()));
         self.queue.judged.notify_waiters();
-        self.own(question, verdict)
+        self.own(inquiry, verdict)
     }
 
     /// Adds whether this submit came before the run ended. The run was seen under way after that,
     /// or it is younger than this submit's wait.
-    fn own(&self, question: Question, mut verdict: Verdict) -> Verdict {
+    fn own(&self, inquiry: Inquiry, mut verdict: Verdict) -> Verdict {
         if let Verdict::Done(replay) = &mut verdict {
-            let waited = question.sent.saturating_duration_since(self.arrived);
+            let waited = inquiry.sent.saturating_duration_since(self.arrived);
             replay.overlapped = self.arrival <= self.queue.overlapping.load(Ordering::SeqCst)
                 || replay.age.is_some_and(|age| age + AGE_ROUNDING < waited);
         }

@@ -16,9 +16,9 @@ mod scan;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
 mod sql;
 pub(crate) mod transaction;
+mod write;
 
-pub use contract::{Entry, Store, StoreFuture, Write, Written};
-pub(crate) use contract::{Role, millis};
+pub use contract::Store;
 pub use error::{StoreError, StoreErrorKind};
 pub use lock_store::LockStore;
 #[doc(hidden)]
@@ -35,3 +35,5 @@ pub use sql::PostgresStore;
 pub use sql::SqliteStore;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
 pub use sql::TableNameError;
+pub use write::{Entry, StoreFuture, Write, Written};
+pub(crate) use write::{Role, millis};

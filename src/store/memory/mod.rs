@@ -34,9 +34,9 @@ const MAX_DISPLACED: usize = 128;
 /// of the cap, stored responses of 1 KiB or more give way, the largest first, and leave their
 /// status. When none is left new claims are refused, and the rest is kept for runs under way.
 #[derive(Clone)]
-pub struct MemoryStore(Arc<Records>);
+pub struct MemoryStore(Arc<Shards>);
 
-struct Records {
+struct Shards {
     shards: Box<[Mutex<Shard>]>,
     /// Each shard's highest rank, which is written under its lock and read without it.
     ranks: Box<[AtomicU64]>,
@@ -56,7 +56,7 @@ impl MemoryStore {
 
     /// An empty store that holds up to `max_bytes`, bookkeeping included.
     pub fn with_max_bytes(max_bytes: usize) -> Self {
-        Self(Arc::new(Records {
+        Self(Arc::new(Shards {
             shards: (0..SHARDS).map(|_| Mutex::default()).collect(),
             ranks: (0..SHARDS).map(|_| AtomicU64::new(Rank::NONE.0)).collect(),
             max_bytes,
@@ -95,7 +95,7 @@ impl MemoryStore {
     }
 }
 
-impl Records {
+impl Shards {
     fn shard_of(id: RecordId) -> usize {
         usize::from(id.as_bytes()[31])
     }
@@ -208,7 +208,7 @@ fn entry(slot: &Slot, now: u64) -> Option<Entry> {
     Some(Entry::new(slot.value.clone(), Duration::from_millis(left)))
 }
 
-async fn sweep_while_in_use(records: Weak<Records>) {
+async fn sweep_while_in_use(records: Weak<Shards>) {
     loop {
         tokio::time::sleep(SWEEP_INTERVAL).await;
         let Some(records) = records.upgrade() else {
@@ -237,7 +237,7 @@ impl Store for MemoryStore {
     }
 
     fn read(&self, id: RecordId) -> StoreFuture<'_, Option<Entry>> {
-        let shard = self.0.shards[Records::shard_of(id)].lock();
+        let shard = self.0.shards[Shards::shard_of(id)].lock();
         Box::pin(ready(Ok(shard.get(id).and_then(|slot| entry(slot, self.0.now())))))
     }
 
