@@ -94,7 +94,7 @@ pub use records::{Doubt, DoubtCause, Doubts, EraseError, Inspection, Resolution,
 pub use request::Scope;
 pub use request::payload::{Payload, PayloadFn};
 pub use response::stored::DoNotStore;
-pub use response::{Outcome, Rejection, RejectionKind};
+pub use response::{Outcome, Protocol, Rejection, RejectionKind};
 pub use steps::{Step, StepError, Steps};
 #[cfg(feature = "encryption")]
 pub use store::encrypted::Keyring;

@@ -4,34 +4,78 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
-use http::{HeaderValue, Response, request};
+use http::{HeaderMap, HeaderValue, Response, request};
+use http_body::Body as _;
 
-use super::settings::{HttpSettings, OnReject};
+use super::settings::{CustomRefusal, HttpSettings, OnReject};
 use crate::engine::Verdict;
-use crate::response::grpc;
+use crate::response::{connect, grpc};
 use crate::telemetry::Trace;
-use crate::{Body, RecordId, Rejection, RejectionKind};
+use crate::{Body, Protocol, RecordId, Rejection, RejectionKind};
 
 /// Marks a refusal that has its final form, so that the layers around leave it alone.
 #[derive(Clone)]
 struct Presented;
 
+/// The form in which a request's client expects an error.
+enum ErrorForm {
+    Problem,
+    /// With the call's content type, which its client expects back.
+    Grpc(HeaderValue),
+    /// With the call's content type, if it is a stream.
+    Connect(Option<HeaderValue>),
+}
+
+impl ErrorForm {
+    fn of(settings: &HttpSettings, request: &HeaderMap) -> Self {
+        match grpc::content_type(request) {
+            Some(media_type) => Self::Grpc(media_type),
+            None if settings.protocol == Protocol::Connect => Self::Connect(
+                request.get(CONTENT_TYPE).filter(|_| connect::is_stream(request)).cloned(),
+            ),
+            None => Self::Problem,
+        }
+    }
+
+    fn respond(&self, rejection: Rejection) -> Response<Bytes> {
+        match self {
+            Self::Problem => rejection.respond(None, false),
+            Self::Grpc(media_type) => {
+                let mut response = rejection.respond(None, true);
+                response.headers_mut().insert(CONTENT_TYPE, media_type.clone());
+                response
+            }
+            Self::Connect(stream_type) => {
+                let error = connect::error(&rejection, stream_type.as_ref());
+                rejection.respond(Some(error), false)
+            }
+        }
+    }
+}
+
 /// What it takes to refuse a request once the handler has its head.
 pub(crate) struct Refuser {
-    grpc_type: Option<HeaderValue>,
+    form: ErrorForm,
     /// The head is copied only if `on_reject` will want it.
     on_reject: Option<Box<(Arc<OnReject>, request::Parts)>>,
 }
 
 impl Refuser {
-    pub(super) fn new(settings: &HttpSettings, head: &request::Parts) -> Self {
-        Self { grpc_type: grpc::content_type(&head.headers), ..Self::for_unguarded(settings, head) }
+    pub(crate) fn new(settings: &HttpSettings, head: &request::Parts) -> Self {
+        Self::with_form(ErrorForm::of(settings, &head.headers), settings, head)
     }
 
     /// For a request that is not guarded, where only its handler can refuse.
     pub(crate) fn for_unguarded(settings: &HttpSettings, head: &request::Parts) -> Self {
+        match settings.protocol {
+            Protocol::Connect => Self::new(settings, head),
+            _ => Self::with_form(ErrorForm::Problem, settings, head),
+        }
+    }
+
+    fn with_form(form: ErrorForm, settings: &HttpSettings, head: &request::Parts) -> Self {
         let on_reject = settings.on_reject.clone().map(|make| Box::new((make, head.clone())));
-        Self { grpc_type: None, on_reject }
+        Self { form, on_reject }
     }
 
     /// Refuses a request that has not reached its handler.
@@ -43,28 +87,37 @@ impl Refuser {
     ) -> Response<Body<B>> {
         trace.decided(rejection.code());
         let custom = settings.on_reject.as_ref().and_then(|make| make(&rejection, head));
-        present(rejection, custom, grpc::content_type(&head.headers))
+        present(rejection, custom, &ErrorForm::of(settings, &head.headers))
     }
 
-    pub(super) fn refuse<B>(&self, rejection: Rejection) -> Response<Body<B>> {
-        let custom = self.on_reject.as_deref().and_then(|(make, head)| make(&rejection, head));
-        present(rejection, custom, self.grpc_type.clone())
+    pub(crate) fn refuse<B>(&self, rejection: Rejection) -> Response<Body<B>> {
+        let custom = self.custom(&rejection);
+        present(rejection, custom, &self.form)
     }
 
-    /// Gives `on_reject` a refusal that the handler or one of its extractors has made.
+    fn custom(&self, rejection: &Rejection) -> Option<CustomRefusal> {
+        self.on_reject.as_deref().and_then(|(make, head)| make(rejection, head))
+    }
+
+    /// Remakes a refusal that the handler or one of its extractors has made, for `on_reject` or
+    /// for a Connect client.
     pub(crate) fn review<B>(&self, mut response: Response<Body<B>>) -> Response<Body<B>> {
-        let Some((make, head)) = self.on_reject.as_deref() else {
+        let is_connect = matches!(self.form, ErrorForm::Connect(_));
+        if self.on_reject.is_none() && !is_connect {
             return response;
-        };
+        }
         let extensions = response.extensions_mut();
         let Some(rejection) = extensions.get::<Rejection>().cloned() else {
             return response;
         };
-        let is_new = extensions.insert(Presented).is_none();
-        let Some(custom) = is_new.then(|| make(&rejection, head)).flatten() else {
+        if extensions.insert(Presented).is_some() {
             return response;
-        };
-        let mut remade = present(rejection, Some(custom), None);
+        }
+        let custom = self.custom(&rejection);
+        if custom.is_none() && !is_connect {
+            return response;
+        }
+        let mut remade = present(rejection, custom, &self.form);
         // The stated outcome is among these, and a layer around this one judges by it.
         remade.extensions_mut().extend(std::mem::take(extensions));
         remade
@@ -73,16 +126,19 @@ impl Refuser {
 
 fn present<B>(
     rejection: Rejection,
-    custom: Option<Response<Bytes>>,
-    grpc_type: Option<HeaderValue>,
+    custom: Option<CustomRefusal>,
+    form: &ErrorForm,
 ) -> Response<Body<B>> {
-    let grpc_type = grpc_type.filter(|_| custom.is_none());
-    let mut response = rejection.respond(custom, grpc_type.is_some());
-    if let Some(grpc_type) = grpc_type {
-        response.headers_mut().insert(CONTENT_TYPE, grpc_type);
-    }
+    let mut response = match custom.map(Response::into_parts) {
+        None => form.respond(rejection).map(|data| Body::buffered(data, None)),
+        Some((head, body)) => {
+            // A gRPC status in the head counts only if the response ends there.
+            let body = if body.is_end_stream() { Body::default() } else { Body::streamed(body) };
+            rejection.respond(Some(Response::from_parts(head, Bytes::new())), false).map(|_| body)
+        }
+    };
     response.extensions_mut().insert(Presented);
-    response.map(|data| Body::buffered(data, None))
+    response
 }
 
 pub(crate) fn rejection_for(id: RecordId, verdict: Verdict) -> Rejection {

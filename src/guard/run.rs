@@ -42,6 +42,7 @@ where
     run.keep(keep);
     head.extensions.insert(Attempt(run.context().clone()));
     let refuser = Refuser::new(settings, &head);
+    settings.protocol.ask_for_plain_reply(&mut head.headers);
     let request = Request::from_parts(head, body);
     async move {
         if (handler.has_waited() || run.context().must_stop())
@@ -89,6 +90,7 @@ fn judge(settings: &HttpSettings, run: &Run, head: &Parts) -> Judge {
         classify.and_then(|classify| classify(head)),
         run.lease().engine.terms.kind == Kind::Key,
         &settings.final_refusals,
+        settings.protocol,
     )
 }
 
@@ -191,6 +193,16 @@ async fn deliver_after_finish<B: SendBody>(
     let end = run.drive(poll_fn(|cx| capture.poll_ahead(cx))).await;
     let broken = capture.broken();
     let (report, rest) = match end.unwrap_or_else(|_| Some(End::overrun())) {
+        // The client must not hear of a part as done when the rollback undoes it.
+        Some(End::Complete(_))
+            if run.lease().mode() == Mode::Transactional && capture.may_look_done() =>
+        {
+            drop(capture);
+            return Err(refusal_after(id, run.finish(broken).await, || {
+                let detail = "This request did not succeed as a whole, so nothing was changed.";
+                Rejection::new(RejectionKind::CommitRefused, detail)
+            }));
+        }
         Some(end @ End::Complete(_)) => {
             let (report, data) = capture.conclude(&end);
             (report, Ok(Body::buffered(data, end.into_trailers())))
@@ -204,8 +216,8 @@ async fn deliver_after_finish<B: SendBody>(
             None => {
                 drop(capture);
                 let misconfigured = Rejection::misconfigured(
-                    "a gRPC stream under a transaction or steps must fit in `max_response_body`: \
-                     raise it",
+                    "under a transaction or steps, a response that tells its outcome at its end \
+                     must fit in `max_response_body`: raise it",
                 );
                 return instead(id, run.finish(broken).await, || misconfigured);
             }

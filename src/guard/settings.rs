@@ -5,20 +5,26 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{Method, Response, request, response};
+use http_body_util::BodyExt;
+use http_body_util::combinators::UnsyncBoxBody;
 
+use crate::body::SendBody;
 use crate::engine::{ConfigError, check};
 use crate::request::{full_path, route};
-use crate::{Outcome, Rejection, Scope};
+use crate::{BoxError, Outcome, Protocol, Rejection, Scope};
 
 type Classify = dyn Fn(&response::Parts) -> Option<Outcome> + Send + Sync;
+/// A refusal as the application has made it.
+pub(super) type CustomRefusal = Response<UnsyncBoxBody<Bytes, BoxError>>;
 pub(super) type OnReject =
-    dyn Fn(&Rejection, &request::Parts) -> Option<Response<Bytes>> + Send + Sync;
+    dyn Fn(&Rejection, &request::Parts) -> Option<CustomRefusal> + Send + Sync;
 type Skip = dyn Fn(&request::Parts) -> bool + Send + Sync;
 type FindPath = dyn Fn(&request::Parts) -> Option<String> + Send + Sync;
 
 #[derive(Clone)]
 pub(crate) struct HttpSettings {
     pub(crate) scope: Scope,
+    pub(crate) protocol: Protocol,
     pub(crate) classify: Option<Arc<Classify>>,
     /// The statuses that are replayed for a key, though they had no effect.
     pub(crate) final_refusals: Vec<u16>,
@@ -32,6 +38,7 @@ impl HttpSettings {
     pub(crate) fn new(scope: Scope) -> Self {
         Self {
             scope,
+            protocol: Protocol::default(),
             classify: None,
             final_refusals: vec![402, 409, 410, 422],
             on_reject: None,
@@ -44,6 +51,15 @@ impl HttpSettings {
     /// A layer for one route is often built from the layer that skips that route.
     pub(crate) fn for_another_route(&self) -> Self {
         Self { skipped_paths: Vec::new(), ..self.clone() }
+    }
+
+    pub(crate) fn set_on_reject<B: SendBody>(
+        &mut self,
+        respond: impl Fn(&Rejection, &request::Parts) -> Option<Response<B>> + Send + Sync + 'static,
+    ) {
+        self.on_reject = Some(Arc::new(move |rejection, head| {
+            Some(respond(rejection, head)?.map(|body| body.map_err(Into::into).boxed_unsync()))
+        }));
     }
 
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
@@ -76,6 +92,22 @@ impl HttpSettings {
 /// The builder methods for the callbacks, for a builder with [`HttpSettings`] at this path.
 macro_rules! http_settings {
     ($($settings:ident).+) => {
+        /// Says that the route speaks GraphQL, JSON-RPC or Connect, so that an error inside a 200
+        /// does not count as a success. The default is plain HTTP or gRPC.
+        ///
+        /// These protocols send reads as POSTs too, so a [`OnceLayer`](crate::OnceLayer) then
+        /// guards only the requests that have a key. `to_builder` carries the protocol over.
+        ///
+        /// ```
+        /// # use tower_once::{OnceLayer, Protocol, Scope, store::MemoryStore};
+        /// # let builder = OnceLayer::builder(MemoryStore::new(), Scope::shared());
+        /// let builder = builder.protocol(Protocol::GraphQl);
+        /// ```
+        pub fn protocol(mut self, protocol: $crate::Protocol) -> Self {
+            self.$($settings).+.protocol = protocol;
+            self
+        }
+
         /// Judges a response by its head. `None` keeps the defaults of
         /// [`Outcome`](crate::Outcome), and an outcome that the handler states comes first.
         pub fn classify(
@@ -98,7 +130,42 @@ macro_rules! http_settings {
             + Sync
             + 'static,
         ) -> Self {
-            self.$($settings).+.on_reject = Some(std::sync::Arc::new(respond));
+            self.$($settings).+.set_on_reject(move |rejection, head| {
+                Some(respond(rejection, head)?.map(http_body_util::Full::new))
+            });
+            self
+        }
+
+        /// As [`on_reject`](Self::on_reject), which it replaces, but answers every refusal with a
+        /// type that axum can send, such as your application's error.
+        ///
+        /// Needs the feature `axum`.
+        ///
+        /// ```
+        /// # use axum::response::{IntoResponse, Response};
+        /// # use tower_once::{OnceLayer, Rejection, Scope, store::MemoryStore};
+        /// # let builder = OnceLayer::builder(MemoryStore::new(), Scope::shared());
+        /// enum AppError {
+        ///     Refused(Rejection),
+        /// }
+        ///
+        /// impl IntoResponse for AppError {
+        ///     fn into_response(self) -> Response {
+        ///         let Self::Refused(rejection) = self;
+        ///         (rejection.status(), rejection.to_string()).into_response()
+        ///     }
+        /// }
+        ///
+        /// let builder = builder.on_reject_with(|rejection, _head| AppError::Refused(rejection));
+        /// ```
+        #[cfg(feature = "axum")]
+        pub fn on_reject_with<R: ::axum::response::IntoResponse>(
+            mut self,
+            respond: impl Fn($crate::Rejection, &http::request::Parts) -> R + Send + Sync + 'static,
+        ) -> Self {
+            self.$($settings).+.set_on_reject(move |rejection, head| {
+                Some(respond(rejection.clone(), head).into_response())
+            });
             self
         }
 

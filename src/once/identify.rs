@@ -17,7 +17,7 @@ use crate::request::{User, buffer, host, key};
 use crate::response::grpc;
 use crate::response::replay::Replays;
 use crate::response::stored::{Cookies, Keep};
-use crate::{Attempt, Body, RecordId, Rejection};
+use crate::{Attempt, Body, Protocol, RecordId, Rejection};
 
 /// A request that is a submit.
 pub(super) struct Identified<'a> {
@@ -40,6 +40,11 @@ impl Options {
     /// Whether a request that passes does so only for want of a key.
     pub(super) fn lacks_key(&self, head: &Parts) -> bool {
         !head.method.is_safe() && !self.http.skips(head)
+    }
+
+    /// Whether a handler that needs a guard should tell a request with no key to send one.
+    pub(super) fn marks_keyless(&self) -> bool {
+        self.setup.is_transactional || self.http.protocol != Protocol::Http
     }
 
     fn may_be_submit(&self, head: &Parts) -> bool {
@@ -66,10 +71,12 @@ impl Options {
     fn content_counts(&self, head: &Parts) -> bool {
         match self.identity {
             Identity::Content => true,
-            // In gRPC reads are POSTs too. With no payload, all requests would look alike.
+            // In gRPC and the other protocols, reads are POSTs too. With no payload, all requests
+            // would look alike.
             Identity::KeyOrContent => {
                 matches!(head.method, Method::POST | Method::PATCH)
                     && !self.ignores_payload()
+                    && self.http.protocol == Protocol::Http
                     && !grpc::is_grpc(&head.headers)
             }
             _ => false,
@@ -112,7 +119,10 @@ impl Options {
         Ok((is_submit.then(|| self.submit(head, &bytes, &user, key)).transpose()?, body))
     }
 
-    fn key_in<'a>(&self, headers: &'a HeaderMap) -> Result<Option<Cow<'a, str>>, Rejection> {
+    pub(super) fn key_in<'a>(
+        &self,
+        headers: &'a HeaderMap,
+    ) -> Result<Option<Cow<'a, str>>, Rejection> {
         key::from_header(headers, self.key_header(headers))
     }
 

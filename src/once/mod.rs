@@ -4,6 +4,8 @@ mod builder;
 mod identify;
 mod layer;
 mod options;
+#[cfg(feature = "axum")]
+mod result;
 mod service;
 mod token;
 

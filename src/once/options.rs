@@ -13,7 +13,7 @@ use crate::request::Budget;
 use crate::request::buffer::Bounds;
 use crate::response::stored::{Cookies, Keep};
 use crate::store::Store;
-use crate::{Payload, RecordId, Scope};
+use crate::{Payload, Protocol, RecordId, Scope};
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(10);
 const DEFAULT_BUDGET: usize = 256 << 20;
@@ -23,7 +23,7 @@ const DEFAULT_BUDGET: usize = 256 << 20;
 #[non_exhaustive]
 pub enum Identity {
     /// By its key. A POST or PATCH with no key is identified by its content, unless it is a gRPC
-    /// call or the payload is [ignored](Payload::Ignore).
+    /// call, the layer has a [`Protocol`], or the payload is [ignored](Payload::Ignore).
     ///
     /// A repeat with no key gets the first response only if it is a double click: it arrived while
     /// the first request was running, or within a second of a 302 or 303. Later in the
@@ -133,6 +133,8 @@ impl Options {
         let by_content = self.identity == Identity::Content;
         let problem = "cannot be ignored with `Identity::Content`";
         check("payload", !(by_content && self.ignores_payload()), problem)?;
+        let problem = "sends reads as POSTs, which `Identity::Content` would replay";
+        check("protocol", !by_content || self.http.protocol == Protocol::Http, problem)?;
         if let Some(setting) = self.setup.recovery_setting() {
             check(setting, !by_content, "needs a key or a token")?;
         }

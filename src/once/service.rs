@@ -57,7 +57,7 @@ where
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let ((mut head, body), options) = (request.into_parts(), &self.layer.0.options);
         if options.passes(&head) {
-            if options.setup.is_transactional && options.lacks_key(&head) {
+            if options.marks_keyless() && options.lacks_key(&head) {
                 head.extensions.insert(Keyless);
             }
             let refuser = Refuser::for_unguarded(&options.http, &head);
@@ -147,7 +147,7 @@ fn refusal(submit: &Identified<'_>, verdict: Verdict) -> Rejection {
     }
 }
 
-fn other_host(id: RecordId, answer: Option<&Bytes>) -> Rejection {
+pub(super) fn other_host(id: RecordId, answer: Option<&Bytes>) -> Rejection {
     tracing::warn!(
         record_id = %id,
         "a submit came again under another host name, and was refused: if the names are tenants, \
@@ -170,7 +170,7 @@ async fn unguarded<S, In, Out>(
 where
     S: Service<Request<Body<In>>, Response = Response<Out>>,
 {
-    if layer.options.setup.is_transactional {
+    if layer.options.marks_keyless() {
         head.extensions.insert(Keyless);
     }
     if let Some(attempt) = &bypass {

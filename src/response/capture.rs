@@ -14,6 +14,7 @@ use tokio::task::coop;
 use super::grpc;
 use super::judge::Judge;
 use super::pipe::{self, End, Piece, Receiver, Sender};
+use super::protocol::{Reader, Reply};
 use super::stored::{Draft, Keep};
 use super::web::Frames;
 use crate::BoxError;
@@ -38,6 +39,8 @@ pub(crate) struct Capture<B> {
     judge: Judge,
     /// For gRPC-Web, where the head has left the outcome open.
     frames: Option<Box<Frames>>,
+    /// For a protocol that reports errors in the body.
+    reader: Option<Box<Reader>>,
 }
 
 impl<B> Capture<B>
@@ -60,6 +63,7 @@ where
             draft: Draft::new(head, keep, exact_hint.unwrap_or(0)),
             judge,
             frames: is_web.then(|| Box::new(Frames::new(grpc::is_web_text(&head.headers)))),
+            reader: judge.parser.map(|parser| Box::new(Reader::new(parser))),
         }
     }
 
@@ -81,6 +85,9 @@ where
                 self.length = self.length.saturating_add(chunk.len() as u64);
                 if let Some(frames) = &mut self.frames {
                     frames.read(&chunk);
+                }
+                if let Some(reader) = &mut self.reader {
+                    reader.read(&chunk);
                 }
                 Poll::Ready(Piece::Data(chunk))
             }
@@ -149,6 +156,12 @@ where
         Some(Report { ruling: self.judge.by_head?, answer, is_stated: self.judge.is_stated })
     }
 
+    /// Whether a body that has been read whole is no success, though its client could find one in it.
+    pub(crate) fn may_look_done(&mut self) -> bool {
+        let reply = self.reader.as_mut().map(|reader| reader.reply());
+        matches!(reply, Some(Reply::PartlyFailed | Reply::Unreadable))
+    }
+
     /// The report, and the bytes that the client has yet to get.
     pub(crate) fn conclude(mut self, end: &End) -> (Report, Bytes) {
         let unsent = self.unsent.take();
@@ -171,9 +184,11 @@ where
             _ => self.draft.status_only(),
         };
         let status = trailers.and_then(grpc::status);
-        let ruling = match &self.frames {
-            Some(frames) => self.judge.rule(frames.status().or(status), frames.had_message),
-            None => self.judge.rule(status, self.length > 0),
+        let ruling = match (&mut self.reader, &self.frames) {
+            (Some(_), _) if cut_short || matches!(end, End::Broken(_)) => Ruling::Unknown,
+            (Some(reader), _) => self.judge.rule_reply(reader.reply()),
+            (None, Some(frames)) => self.judge.rule(frames.status().or(status), frames.had_message),
+            (None, None) => self.judge.rule(status, self.length > 0),
         };
         (Report { ruling, answer, is_stated: self.judge.is_stated }, unsent)
     }

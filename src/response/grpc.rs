@@ -40,7 +40,7 @@ pub(super) fn is_web_text(headers: &HeaderMap) -> bool {
     has_type(headers, b"application/grpc-web-text")
 }
 
-fn has_type(headers: &HeaderMap, family: &[u8]) -> bool {
+pub(super) fn has_type(headers: &HeaderMap, family: &[u8]) -> bool {
     let value = headers.get(CONTENT_TYPE).map(|value| value.as_bytes()).unwrap_or_default();
     value.split_at_checked(family.len()).is_some_and(|(start, rest)| {
         start.eq_ignore_ascii_case(family) && matches!(rest, [] | [b'+' | b'-' | b';' | b' ', ..])

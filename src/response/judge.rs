@@ -6,6 +6,7 @@ use http::response::Parts;
 
 use super::grpc;
 use super::outcome::Outcome;
+use super::protocol::{Parser, Protocol, Reply};
 use super::rejection::{Rejection, RejectionKind};
 use crate::engine::Ruling;
 
@@ -19,6 +20,8 @@ pub(crate) struct Judge {
     pub(super) is_stated: bool,
     /// It is another service's `in-flight`, so the effect is under way there.
     pub(crate) is_under_way: bool,
+    /// Present if the head looks like a success, and the body may say otherwise.
+    pub(super) parser: Option<Parser>,
 }
 
 impl Judge {
@@ -28,11 +31,14 @@ impl Judge {
         classified: Option<Outcome>,
         keeps_refusals: bool,
         finals: &[u16],
+        protocol: Protocol,
     ) -> Self {
         // Another service's `in-flight` or `busy`, passed on by the handler, is not final.
         let relayed = head.headers.get(Rejection::CODE_HEADER);
         let invites_retry = relayed.is_some() && head.headers.contains_key(RETRY_AFTER);
-        let passes = head.status == StatusCode::CONFLICT && invites_retry;
+        // Connect sends `aborted`, which invites a retry, as 409.
+        let passes =
+            head.status == StatusCode::CONFLICT && (invites_retry || protocol == Protocol::Connect);
         let refusal = match (passes, keeps_refusals) {
             (true, _) => Ruling::NoEffect,
             (false, true) => Ruling::FinalRefusal,
@@ -64,7 +70,23 @@ impl Judge {
         let is_stated = (stated.is_some() && is_handlers()) || classified == Some(Outcome::Unknown);
         let is_under_way =
             relayed.is_some_and(|code| code == RejectionKind::InFlight.code()) && is_handlers();
-        Self { by_head, refusal, is_stated, is_under_way }
+        let parser = protocol.parser(&head.headers).filter(|_| {
+            head.status.is_success() && by_head == Some(Ruling::TookEffect) && stated.is_none()
+        });
+        let by_head = by_head.filter(|_| parser.is_none());
+        Self { by_head, refusal, is_stated, is_under_way, parser }
+    }
+
+    pub(super) fn rule_reply(self, reply: Reply) -> Ruling {
+        match reply {
+            Reply::Succeeded => Ruling::TookEffect,
+            Reply::NotRun => Ruling::NoEffect,
+            Reply::Failed | Reply::PartlyFailed | Reply::Unreadable => Ruling::Unknown,
+            // As with a unary call, no error is kept for retries.
+            Reply::StreamError { code, had_message } => {
+                Self { refusal: Ruling::Refused, ..self }.rule(Some(code), had_message)
+            }
+        }
     }
 
     pub(super) fn rule(self, grpc_status: Option<u8>, had_data: bool) -> Ruling {

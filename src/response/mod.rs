@@ -5,6 +5,7 @@ pub(crate) mod grpc;
 mod judge;
 mod outcome;
 pub(crate) mod pipe;
+mod protocol;
 mod rejection;
 pub(crate) mod replay;
 pub(crate) mod stored;
@@ -12,4 +13,6 @@ mod web;
 
 pub(crate) use judge::Judge;
 pub use outcome::Outcome;
+pub use protocol::Protocol;
+pub(crate) use protocol::connect;
 pub use rejection::{Rejection, RejectionKind};

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
-use http::{HeaderName, HeaderValue, Response, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 
 use super::grpc;
@@ -46,15 +46,23 @@ pub enum RejectionKind {
     Misconfigured,
     /// 503: the store is down, slow or full. A retry is safe.
     StoreUnavailable,
-    /// 500: the database turned the handler's writes down at the commit, as for a deferred
-    /// constraint. Nothing was written, and a retry would meet the same.
+    /// 500: the handler's writes were not committed, because the database turned them down, as for
+    /// a deferred constraint, or because one part of a GraphQL or JSON-RPC request failed. Nothing
+    /// was written, and a retry would most likely meet the same.
     CommitRefused,
+    /// 404, only from `result_of`: the submit is unknown or had no effect. It may still be on its
+    /// way, so the client must keep its key.
+    NotFound,
 }
 
 impl RejectionKind {
     /// The code that clients see, such as `in-flight`.
     pub fn code(self) -> &'static str {
         self.forms().0
+    }
+
+    pub(super) fn grpc_code(self) -> u8 {
+        self.forms().2
     }
 
     fn forms(self) -> (&'static str, StatusCode, u8) {
@@ -83,6 +91,7 @@ impl RejectionKind {
                 ("store-unavailable", Http::SERVICE_UNAVAILABLE, grpc::UNAVAILABLE)
             }
             Self::CommitRefused => ("commit-refused", Http::INTERNAL_SERVER_ERROR, grpc::INTERNAL),
+            Self::NotFound => ("not-found", Http::NOT_FOUND, grpc::NOT_FOUND),
         }
     }
 }
@@ -250,19 +259,21 @@ impl Rejection {
         let mut response = Response::new(Bytes::new());
         let headers = response.headers_mut();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
-        headers.insert(grpc::STATUS, u16::from(self.kind.forms().2).into());
+        headers.insert(grpc::STATUS, u16::from(self.kind.grpc_code()).into());
         let message =
             utf8_percent_encode(&format!("{}: {self}", self.code()), CONTROLS).to_string();
-        let texts = [
-            ("grpc-message", Some(message)),
-            ("once-record-id", self.record_id.map(|id| id.to_string())),
-        ];
-        for (name, text) in texts {
-            if let Some(Ok(value)) = text.map(HeaderValue::try_from) {
-                headers.insert(name, value);
-            }
+        if let Ok(message) = HeaderValue::try_from(message) {
+            headers.insert("grpc-message", message);
         }
+        self.add_record_id(headers);
         response
+    }
+
+    /// For the forms whose body has no place for it.
+    pub(super) fn add_record_id(&self, headers: &mut HeaderMap) {
+        if let Some(Ok(id)) = self.record_id.map(|id| HeaderValue::try_from(id.to_string())) {
+            headers.insert("once-record-id", id);
+        }
     }
 }
 

@@ -12,6 +12,8 @@ mod completion;
 mod hold;
 mod judge;
 mod meet;
+#[cfg(feature = "axum")]
+mod observe;
 mod resolve;
 mod settle;
 mod steps;
@@ -22,6 +24,8 @@ pub(crate) use self::completion::{heartbeat, heartbeat_id};
 pub(crate) use self::hold::{Claimed, Event, Hold, Recovery, Renewed, Swap};
 pub(crate) use self::judge::{Report, Ruling};
 pub(crate) use self::meet::{Found, Next, Prior, Replay, Verdict, Wish, meet};
+#[cfg(feature = "axum")]
+pub(crate) use self::observe::{Observation, observe};
 pub(crate) use self::resolve::{Finding, erase, issue, marker, resolve, state_of};
 pub use self::resolve::{RecordState, ResolveError};
 pub(crate) use self::settle::{Answer, Cookies, Ending, Keep, Purpose, Settled, Settlement};
