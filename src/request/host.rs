@@ -25,9 +25,8 @@ pub(crate) fn tag(head: &Parts) -> Option<Tag> {
     // One pass over a request's few headers is quicker than hashing both names.
     let in_headers =
         head.headers.iter().filter(|(name, _)| *name == HOST || *name == FORWARDED_HOST);
-    // Each proxy adds the name that it saw, so the client's is the first.
-    let in_headers =
-        in_headers.filter_map(|(_, value)| value.as_bytes().split(|b| *b == b',').next());
+    // Each proxy adds the name that it saw. The client can write the first, so they all count.
+    let in_headers = in_headers.flat_map(|(_, value)| value.as_bytes().split(|b| *b == b','));
     let mut names: Vec<_> = in_uri.into_iter().chain(in_headers).filter_map(name).collect();
     names.sort_unstable();
     names.dedup();

@@ -359,12 +359,15 @@ fn inherit<'a>(
     reason: Reason,
     doubt: &Unsettled,
     submit: &mut Submit,
-    own: Notes<'a>,
+    mut own: Notes<'a>,
 ) -> Notes<'a> {
     let (mut notes, payload) = (doubt.notes.clone().unwrap_or_default(), doubt.submit.payload);
     match reason {
         Reason::Free { .. } | Reason::Rerun => {
             submit.doubtful = true;
+            // A rerun that is sent to an IP address must not open the submit to every name.
+            let origin = &mut own.supplement.origin;
+            origin.host = origin.host.or(notes.supplement.origin.host);
             own
         }
         Reason::Resume { idle } => {
