@@ -58,10 +58,9 @@ fn first_of_equal_lines(text: &str) -> &str {
         }
         !line.is_empty() && rest == Some("")
     };
+    let lines = text.match_indices(',').map(|(end, _)| text[..end].trim_ascii_end());
     // Quoting can double a key's length.
-    let ends =
-        text.match_indices(',').map(|(end, _)| end).take_while(|end| *end <= 2 * MAX_LENGTH + 2);
-    ends.map(|end| text[..end].trim_ascii_end()).find(repeats).unwrap_or(text)
+    lines.take_while(|line| line.len() <= 2 * MAX_LENGTH + 2).find(repeats).unwrap_or(text)
 }
 
 pub(crate) fn check(key: Cow<'_, str>) -> Result<Cow<'_, str>, Rejection> {
