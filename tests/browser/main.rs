@@ -55,6 +55,7 @@ async fn every_case(back_forward_cache: bool) {
     run![
         repeats::a_double_click_orders_twice_without_the_layer,
         repeats::a_double_click_runs_once_and_shows_the_receipt,
+        repeats::a_double_click_keeps_the_cookie_that_its_handler_sets,
         repeats::reload_and_back_replay_and_an_edited_form_is_refused,
         repeats::back_past_a_later_visit_gives_the_same_receipt,
         repeats::each_tab_keeps_its_own_token,

@@ -1,9 +1,20 @@
 //! The ways in which a visitor sends a form twice.
 
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
+use axum::extract::Request;
+use axum::response::{Html, Redirect};
+use axum::{Router, routing};
+use http::HeaderMap;
 use serde_json::json;
 use testbed::eventually;
+use tokio::sync::watch;
+use tower::util::MapRequestLayer;
+use tower_once::store::MemoryStore;
+use tower_once::{OnceLayer, Scope};
 
 use crate::driver::Browser;
 use crate::shop::Pace;
@@ -28,6 +39,35 @@ pub async fn a_double_click_runs_once_and_shows_the_receipt(browser: &Browser) {
         assert_eq!((visit.submits(), &*visit.heading().await), (2, receipt));
         assert_eq!(visit.runs(section).await, [run]);
     }
+}
+
+pub async fn a_double_click_keeps_the_cookie_that_its_handler_sets(browser: &Browser) {
+    let (clicks, runs) = (watch::Sender::new(0), Arc::new(AtomicUsize::new(0)));
+    let (mut seen, counted) = (clicks.subscribe(), Arc::clone(&runs));
+    let add = async move || {
+        let run = counted.fetch_add(1, SeqCst) + 1;
+        seen.wait_for(|clicks| *clicks == 2).await.unwrap();
+        ([("set-cookie", format!("cart={run}"))], Redirect::to("/cart"))
+    };
+    let cart = async |headers: HeaderMap| {
+        let cookies = headers.get("cookie").map_or("", |cookies| cookies.to_str().unwrap());
+        Html(format!("<h1>{cookies}</h1>"))
+    };
+    let count_click = MapRequestLayer::new(move |request: Request| {
+        clicks.send_modify(|clicks| *clicks += 1);
+        request
+    });
+    let once = OnceLayer::builder(MemoryStore::new(), Scope::from_fn(|_| Some("ann")));
+    let add = routing::post(add).layer::<_, Infallible>(once.build().unwrap()).layer(count_click);
+    let form = Html("<form method=post action=/add><button>Add</button></form>");
+    let shop = Router::new().route("/", routing::get(form)).route("/add", add);
+    let visit = Visit::to_router(browser, shop.route("/cart", routing::get(cart))).await;
+
+    visit.hold_next_answer();
+    browser.click("button", 2).await;
+    let cookies = visit.heading().await;
+    assert!(cookies.split("; ").any(|cookie| cookie == "cart=1"), "{cookies}");
+    assert_eq!(runs.load(SeqCst), 1);
 }
 
 pub async fn reload_and_back_replay_and_an_edited_form_is_refused(browser: &Browser) {

@@ -48,7 +48,11 @@ impl<'a> Visit<'a> {
     }
 
     pub async fn to(browser: &'a Browser, shop: Shop) -> Self {
-        let wire = Arc::new(Wire { shop: shop.router().into(), ..Wire::default() });
+        Self::to_router(browser, shop.router()).await
+    }
+
+    pub async fn to_router(browser: &'a Browser, shop: Router) -> Self {
+        let wire = Arc::new(Wire { shop: shop.into(), ..Wire::default() });
         let app = Router::new().fallback(tap).with_state(wire.clone());
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}/", listener.local_addr().unwrap());

@@ -85,6 +85,16 @@ async fn the_log_follows_a_record_from_doubt_to_its_resolution() {
     }
 }
 
+#[tokio::test]
+async fn a_submit_under_a_second_host_name_is_logged_with_both_fixes() {
+    let app = routes().layer(builder().0.build().unwrap());
+    for host in ["a.example", "b.example"] {
+        send(&app, keyed("/broken").header("host", host)).await;
+    }
+    let line = line_with("another host name");
+    assert!(line.contains("Scope::host()") && line.contains("any_host()"), "{line}");
+}
+
 #[tokio::test(start_paused = true)]
 async fn nothing_that_a_client_sent_or_got_reaches_the_log() {
     let (once, store) = builder();

@@ -3,6 +3,9 @@
 
 mod erasing;
 #[cfg(feature = "encryption")]
+#[path = "../doubles/hooked.rs"]
+mod hooked;
+#[cfg(feature = "encryption")]
 mod keys;
 #[allow(dead_code, reason = "the tests of the layers use the rest")]
 #[path = "../layer/kit.rs"]

@@ -2,16 +2,20 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::Router;
 use bytes::Bytes;
 use futures_util::{FutureExt, TryStreamExt};
 use http::Response;
-use tower_once::store::{MemoryStore, Store};
+use parking_lot::Mutex;
+use tower_once::store::{MemoryStore, Store, StoreFuture, Written};
 use tower_once::{
-    Attempt, Doubt, Identity, JobFailure, Keyring, OnceBuilder, Resolution, StepError, Steps,
+    Attempt, Doubt, Identity, JobFailure, Keyring, OnceBuilder, RecordId, Resolution, StepError,
+    Steps,
 };
 
+use crate::hooked::{Call, Hooked, Hooks};
 use crate::kit::{Handler, SECOND, Stores, count, form, keyed, once, order};
 use crate::raw::{self, CARD, holds};
 
@@ -27,6 +31,8 @@ pub async fn run(stores: &Stores) {
     no_state_shows_a_secret(&stores.within("states")).await;
     content_has_a_keyed_id(&stores.within("content")).await;
     a_token_is_spent_once(&stores.within("token")).await;
+    a_double_click_gets_encrypted_cookies(stores.within("cookies")).await;
+    the_host_and_the_order_of_fields_are_compared(&stores.within("origin")).await;
     renewals_and_racing_copies_run_once(&stores.within("race")).await;
     a_sweep_finds_and_settles_a_doubt(&stores.within("sweep")).await;
     a_job_is_sealed(stores).await;
@@ -104,6 +110,58 @@ async fn a_token_is_spent_once(stores: &Stores) {
     assert_eq!(form(&token, "tea").send(&app).await, "201 run 2 again");
     assert_eq!(form(&token, "gin").send(&app).await, "422 key-reused");
     assert!(!holds(&raw::value(stores, handler.attempt(2).record_id()).await, "run 2"));
+}
+
+/// Reads back all that is written, since cookies are gone in seconds.
+struct Copies(Arc<dyn Store>, Mutex<Vec<Bytes>>);
+
+impl Hooks for Copies {
+    fn write(&self, id: RecordId, call: Call<Written>) -> StoreFuture<'_, Written> {
+        Box::pin(async move {
+            let (written, entry) = (call.await?, self.0.read(id).await?);
+            self.1.lock().extend(entry.map(|entry| entry.value));
+            Ok(written)
+        })
+    }
+}
+
+async fn a_double_click_gets_encrypted_cookies(mut stores: Stores) {
+    let copies = Arc::new(Copies(Arc::clone(&stores.handles[0]), Mutex::default()));
+    stores.handles[0] = Arc::new(Hooked::new(Arc::clone(&copies.0), Arc::clone(&copies)));
+    let handler = Handler::default();
+    for (builder, is_readable) in [(stores.once(0), true), (sealed(&stores), false)] {
+        let app = handler.behind(builder.window(600 * SECOND));
+        // A loaded machine can take a second between two clicks, and then another form is tried.
+        loop {
+            let path = format!("/forms/{}", handler.runs());
+            let (submit, start) = (order().to("POST", &path).doing("303 cookies"), Instant::now());
+            let (first, second) = (submit.send(&app).await, submit.send(&app).await);
+            if start.elapsed() < SECOND * 9 / 10 {
+                assert_eq!(second.summary(), first.summary() + " again");
+                assert_eq!((second.cookies(), first.cookies().len()), (first.cookies(), 2));
+                break;
+            }
+        }
+        let values = std::mem::take(&mut *copies.1.lock());
+        assert_eq!(values.iter().any(|value| holds(value, "session=secret")), is_readable);
+    }
+}
+
+async fn the_host_and_the_order_of_fields_are_compared(stores: &Stores) {
+    let handler = Handler::default();
+    let app = handler.behind(sealed(stores));
+    for (ending, elsewhere, retry) in
+        [("201", "409 duplicate", "201 run 1 again"), ("500", "500 in-doubt", "500 in-doubt")]
+    {
+        let submit = keyed().key(ending).header("host", "a.example").doing(ending);
+        let submit = submit.to("POST", "/orders?id=1&gift=on&id=2");
+        submit.send(&app).await;
+        assert_eq!(submit.clone().header("host", "b.example").send(&app).await, elsewhere);
+        let reordered = submit.clone().to("POST", "/orders?id=1&id=2&gift=on");
+        assert_eq!(reordered.send(&app).await, "422 key-reused");
+        assert_eq!(submit.send(&app).await, retry);
+    }
+    assert_eq!(handler.runs(), 2);
 }
 
 async fn renewals_and_racing_copies_run_once(stores: &Stores) {

@@ -4,6 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use axum::{Router, routing};
+use http::StatusCode;
 use tower_once::store::MemoryStore;
 use tower_once::{
     ConfigError, JobError, JobsConfig, LockConfig, LockError, LockLayer, OnceConfig, OnceLayer,
@@ -33,6 +34,7 @@ identity = "key"
 key_header = "x-key"
 payload = "bytes"
 compare_header = ["x-account"]
+any_host = true
 skip_path = ["/login"]
 retention = "forever"
 window = "500ms"
@@ -88,6 +90,39 @@ async fn a_file_sets_up_all_three(store: AnyStore) {
     assert!((Duration::from_hours(71)..Duration::from_hours(73)).contains(&left), "{left:?}");
 }
 
+/// Environment variables give every value as text.
+#[tokio::test]
+async fn numbers_and_booleans_may_be_text() {
+    for (any_host, elsewhere) in [("true", "402"), ("false", "duplicate")] {
+        let file = format!(
+            r#"once = {{ any_host = "{any_host}", final_refusals = ["402", 404], max_waiters = " 8 " }}
+            lock = {{ by_user_id = "{any_host}", max_detached = "8" }}
+            jobs = {{ max_value = "4" }}"#
+        );
+        let (file, runs) = (toml::from_str::<File>(&file).unwrap(), Runs::default());
+        let once = OnceLayer::builder(MemoryStore::new(), Scope::shared()).final_refusals([]);
+        let counter = runs.clone();
+        let decline = async move || (StatusCode::PAYMENT_REQUIRED, counter.add().to_string());
+        let app = Router::new().fallback(decline).layer(once.config(file.once).build().unwrap());
+        for (host, expected) in [("a.example", "402"), ("b.example", elsewhere)] {
+            assert_eq!(post(&app, &[("idempotency-key", "k"), ("host", host)]).await, expected);
+        }
+        assert_eq!(runs.count(), 1);
+
+        let scope = Scope::header("x-user").or(Scope::cookie("id"));
+        let lock = LockLayer::builder(MemoryStore::new(), scope).config(file.lock).build().unwrap();
+        assert_eq!(lock.run(42, async |_| ()).await.is_ok().to_string(), any_host);
+
+        let jobs = builder(MemoryStore::new()).config(file.jobs).build().unwrap();
+        let job = async |_| io::Result::Ok(123_456);
+        jobs.try_run("payouts", "m1", job).await.unwrap();
+        assert!(matches!(
+            jobs.try_run("payouts", "m1", job).await,
+            Err(JobError::Duplicate { .. })
+        ));
+    }
+}
+
 #[test]
 fn an_unknown_or_bad_setting_is_named() {
     let cases = [
@@ -100,6 +135,9 @@ fn an_unknown_or_bad_setting_is_named() {
         ("wait", r#""99999999999999999999999h""#, "write a duration"),
         ("identity", r#""keys""#, "key_if_present"),
         ("max_steps", "-1", "usize"),
+        ("max_steps", r#""eight""#, "invalid digit"),
+        ("max_steps", "true", "usize"),
+        ("any_host", r#""yes""#, "`true` or `false`"),
         ("skip_path", r#""/login""#, "sequence"),
     ];
     for (name, value, hint) in cases {

@@ -1,5 +1,7 @@
 //! Headers that count, paths from elsewhere, and paths that are left out.
 
+use axum::Router;
+use http::request::Parts;
 use tower_once::{Identity, Payload};
 
 use crate::kit::{Handler, Stores, keyed, once, order};
@@ -69,6 +71,28 @@ async fn skipped_paths_add_up_and_match_as_routes_do() {
         let error = once().skip_path(bad).build().unwrap_err();
         assert!(error.to_string().contains("skip_path"), "{error}");
     }
+}
+
+#[tokio::test]
+async fn both_layers_compare_a_skipped_path_with_the_whole_path() {
+    let (handler, stores) = (Handler::default(), Stores::memory());
+    let whole = |head: &Parts| Some(head.headers.get("x-path")?.to_str().ok()?.to_owned());
+    let once = stores.once(0).path_from(whole).skip_path("/login").build().unwrap();
+    let lock = stores.lock(0).path_from(whole).skip_path("/login").build().unwrap();
+    for routes in [handler.router().layer(once), handler.router().layer(lock)] {
+        let app = Router::new().nest("/admin", routes.clone()).merge(routes);
+        for (uri, path, status) in [
+            ("/login", None, 201),
+            ("/admin/login", None, 401),
+            ("/login", Some("/admin/login"), 401),
+            ("/", Some("/login"), 201),
+        ] {
+            let nobody = order().without("x-user").to("POST", uri);
+            let nobody = path.iter().fold(nobody, |it, path| it.header("x-path", path));
+            assert_eq!(nobody.send(&app).await.status, status, "{uri} {path:?}");
+        }
+    }
+    assert_eq!(handler.runs(), 4);
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 //! What a run's ending means for the next duplicate.
 
 use std::io;
+use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::Request;
@@ -15,6 +16,7 @@ use tower_once::{
     ResolveError,
 };
 
+use crate::faulty::Faulty;
 use crate::kit::{Handler, Reply, SECOND, keyed, once, order, users};
 
 #[tokio::test]
@@ -96,6 +98,48 @@ async fn past_max_run_the_handler_is_dropped_and_the_answer_is_in_doubt() {
         assert_eq!(reply, "500 in-doubt");
         assert_eq!(keyed().send(&app).await.record_id(), reply.record_id());
         assert_eq!(handler.runs(), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn retention_never_shortens_a_doubt() {
+    let day = 86_400 * SECOND;
+    for (retention, lasts) in [(3600 * SECOND, 30 * day), (60 * day, 60 * day)] {
+        let (handler, layer) = (Handler::default(), once().retention(retention).build().unwrap());
+        let app = handler.router().layer(layer.clone());
+        assert_eq!(keyed().doing("500").send(&app).await, "500 run 1");
+        let doubt = layer.inspect(&handler.attempt(1).record_id()).await.unwrap();
+        assert_eq!(doubt.time_left, lasts);
+        sleep(3601 * SECOND).await;
+        assert_eq!(keyed().send(&app).await, "500 in-doubt");
+        assert_eq!(handler.runs(), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_effect_is_refused_while_the_effect_can_still_land() {
+    for (submit, has_crashed) in
+        [(keyed(), true), (keyed(), false), (order(), true), (order(), false)]
+    {
+        let (store, handler) = (MemoryStore::new(), Handler::default());
+        let link = Faulty::over(Arc::new(store.clone()));
+        let operator = OnceLayer::builder(store, users()).build().unwrap();
+        let app = handler.behind(OnceLayer::builder(link.clone(), users()));
+        let _run = submit.clone().doing(if has_crashed { "hang" } else { "500" }).spawn(&app);
+        sleep(SECOND).await;
+        link.set_down(true);
+        if has_crashed {
+            sleep(30 * SECOND).await;
+        }
+
+        let (id, app) = (handler.attempt(1).record_id(), handler.router().layer(operator.clone()));
+        let early = operator.resolve(&id, Resolution::NoEffect).await;
+        let Err(ResolveError::WithinGrace { time_left, .. }) = early else { panic!("{early:?}") };
+        assert_eq!(time_left, 29 * SECOND);
+        assert_eq!(submit.send(&app).await, "500 in-doubt");
+        sleep(time_left).await;
+        operator.resolve(&id, Resolution::NoEffect).await.unwrap();
+        assert_eq!(submit.send(&app).await, "201 run 2");
     }
 }
 
