@@ -21,6 +21,9 @@ const OLDEST_DOUBT: &str = "tower_once_oldest_doubt_age_seconds";
 pub(crate) const DOUBTS_FOUND: &str = "tower_once_doubts_found_total";
 pub(crate) const RUNS_IN_DOUBT: &str = "tower_once_runs_in_doubt_total";
 pub(crate) const LEASES_LOST: &str = "tower_once_leases_lost_total";
+#[cfg(any(feature = "metrics", feature = "redis"))]
+pub(crate) const STORE_LOSSES: &str = "tower_once_store_losses_total";
+pub(crate) const RECORDS_RESTORED: &str = "tower_once_records_restored_total";
 pub(crate) const WAITERS: &str = "tower_once_waiters";
 pub(crate) const DETACHED_TASKS: &str = "tower_once_detached_tasks";
 
@@ -80,6 +83,8 @@ pub(crate) fn register() {
         describe_counter!(STORE_ERRORS, "Calls to the store that failed or timed out.");
         describe_counter!(RUNS_IN_DOUBT, "Runs that ended with their effect unknown.");
         describe_counter!(LEASES_LOST, "Leases that were lost before their runs ended.");
+        describe_counter!(STORE_LOSSES, "Times that Redis may have lost records.");
+        describe_counter!(RECORDS_RESTORED, "Lost records that a journal wrote back.");
         describe_counter!(DOUBTS_FOUND, "Doubts that sweeps found, once for each sweep.");
         describe_counter!(
             RESOLUTIONS,
@@ -91,7 +96,7 @@ pub(crate) fn register() {
         describe_gauge!(WAITERS, "Requests and jobs that are waiting for another to end.");
         describe_gauge!(DETACHED_TASKS, "Background tasks, which `max_detached` limits.");
 
-        for name in [RUNS_IN_DOUBT, LEASES_LOST] {
+        for name in [RUNS_IN_DOUBT, LEASES_LOST, STORE_LOSSES, RECORDS_RESTORED] {
             counter!(name).increment(0);
         }
         for name in [WAITERS, DETACHED_TASKS] {

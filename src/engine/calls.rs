@@ -10,6 +10,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::Semaphore;
 
 use super::admission::Admission;
+use super::journal::Journal;
 use super::machine::{Found, Swap, heartbeat_id, marker};
 use super::tasks::Tasks;
 use super::terms::Terms;
@@ -48,7 +49,7 @@ impl Shared {
         Arc::new(Self {
             admission: transactor.as_deref().map(Admission::new),
             transactor,
-            store,
+            store: Journal::around(store),
             tasks,
             queues: Queues::default(),
             withdrawals: Semaphore::new(WITHDRAWALS_AT_ONCE),

@@ -8,6 +8,7 @@ pub(crate) mod machine;
 
 mod admission;
 mod downstream;
+mod journal;
 mod tasks;
 mod waiting;
 mod watchdog;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::losses::Losses;
 use super::transaction::Transactions;
 use super::{Entry, Page, Scan, StoreError, StoreErrorKind, StoreFuture, Write, Written};
 use crate::RecordId;
@@ -40,6 +41,12 @@ pub trait Store: Send + Sync + 'static {
     fn transactions(&self) -> Option<Transactions> {
         None
     }
+
+    /// Present if the store can lose records, and reports when it may have.
+    #[doc(hidden)]
+    fn losses(&self) -> Option<Arc<Losses>> {
+        None
+    }
 }
 
 impl<S: Store + ?Sized> Store for Arc<S> {
@@ -61,5 +68,9 @@ impl<S: Store + ?Sized> Store for Arc<S> {
 
     fn transactions(&self) -> Option<Transactions> {
         (**self).transactions()
+    }
+
+    fn losses(&self) -> Option<Arc<Losses>> {
+        (**self).losses()
     }
 }

@@ -38,6 +38,16 @@ impl Losses {
         self.journals().iter().any(|journal| journal.is_restoring())
     }
 
+    pub(crate) fn journal_bytes(&self) -> usize {
+        self.journal_bytes
+    }
+
+    pub(crate) fn subscribe(&self, journal: Weak<dyn Restorer>) {
+        let mut journals = self.journals.lock();
+        journals.retain(|journal| journal.strong_count() > 0);
+        journals.push(journal);
+    }
+
     fn journals(&self) -> Vec<Arc<dyn Restorer>> {
         self.journals.lock().iter().filter_map(Weak::upgrade).collect()
     }

@@ -23,6 +23,7 @@ pub use error::{StoreError, StoreErrorKind};
 pub use lock_store::LockStore;
 #[doc(hidden)]
 pub use losses::Losses;
+pub(crate) use losses::Restorer;
 pub use memory::MemoryStore;
 #[cfg(feature = "redis")]
 pub use redis::{RedisConnection, RedisCredentials, RedisQuorum, RedisStore, RedisStoreBuilder};

@@ -21,6 +21,7 @@ mod orders;
 #[path = "../layer/everywhere/locks/overlap.rs"]
 mod overlap;
 mod quorum;
+mod restoring;
 mod roles;
 mod runs;
 mod runtimes;

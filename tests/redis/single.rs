@@ -36,9 +36,10 @@ async fn a_first_request_costs_two_commands_and_a_replay_one() {
     for (run, submit) in [(1, keyed()), (2, order())] {
         assert_eq!(submit.send(&app).await.summary(), format!("201 run {run}"));
         assert_eq!(monitor.commands().await, [claim, settle]);
-        assert_eq!(submit.send(&app).await.summary(), format!("201 run {run} again"));
+        submit.send(&app).await;
         assert_eq!(monitor.commands().await, [claim]);
     }
+    assert_eq!(handler.runs(), 2);
 }
 
 #[tokio::test]

@@ -3,6 +3,7 @@
 //! `SIMULATION_COUNT` sets the number of schedules, and `SIMULATION_SECONDS` plays as many as fit
 //! in that time. `SIMULATION_SEED` plays one, and prints it.
 
+mod forgetting;
 mod handler;
 mod instance;
 mod late_claim;
@@ -93,6 +94,11 @@ fn the_promise_holds_in_every_schedule() {
 #[test]
 fn doubt_settles_itself_in_every_schedule() {
     simulate(recovery::play, 600, recovery::MUST_OCCUR);
+}
+
+#[test]
+fn no_effect_happens_twice_when_the_store_forgets() {
+    simulate(forgetting::play, 200, forgetting::MUST_OCCUR);
 }
 
 #[test]

@@ -6,7 +6,7 @@
 //! Read it in this order: [`meet`] is what a submit does about the record that it finds, [`hold`]
 //! what an owner writes while it runs, [`steps`] what it writes for a step, [`judge`] what its work's
 //! report means, [`settle`] its last write, [`completion`] a last write that the work makes itself,
-//! and [`resolve`] an operator's.
+//! [`resolve`] an operator's, and [`mod@restore`] a journal's after the store has lost data.
 
 mod completion;
 mod hold;
@@ -15,6 +15,7 @@ mod meet;
 #[cfg(feature = "axum")]
 mod observe;
 mod resolve;
+mod restore;
 mod settle;
 mod steps;
 #[cfg(test)]
@@ -28,5 +29,8 @@ pub(crate) use self::meet::{Found, Next, Prior, Replay, Verdict, Wish, meet};
 pub(crate) use self::observe::{Observation, observe};
 pub(crate) use self::resolve::{Finding, erase, issue, marker, resolve, state_of};
 pub use self::resolve::{RecordState, ResolveError};
+pub(crate) use self::restore::{
+    Journaled, is_intact, is_restored_doubt, restore, without_response,
+};
 pub(crate) use self::settle::{Answer, Cookies, Ending, Keep, Purpose, Settled, Settlement};
 pub(crate) use self::steps::{MAX_STEP_NAME, Plan, StepRefusal, StepSpec};

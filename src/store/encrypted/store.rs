@@ -13,7 +13,7 @@ use crate::RecordId;
 use crate::store::transaction::{
     Begun, CompletionStatement, Transaction, TransactionError, Transactions, Transactor,
 };
-use crate::store::{Entry, Page, Scan, Store, StoreError, StoreFuture, Write, Written};
+use crate::store::{Entry, Losses, Page, Scan, Store, StoreError, StoreFuture, Write, Written};
 
 pub(crate) struct EncryptedStore {
     inner: Arc<dyn Store>,
@@ -92,6 +92,10 @@ impl Store for EncryptedStore {
             }
             Ok(page)
         })
+    }
+
+    fn losses(&self) -> Option<Arc<Losses>> {
+        self.inner.losses()
     }
 
     fn transactions(&self) -> Option<Transactions> {

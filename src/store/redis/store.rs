@@ -49,7 +49,6 @@ const STARTUP: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub struct RedisStore {
     runtimes: Arc<PerRuntime<Operations>>,
-    #[expect(dead_code)]
     losses: Option<Arc<Losses>>,
 }
 
@@ -122,6 +121,10 @@ impl Store for RedisStore {
             let operations = self.runtimes.get().await?;
             super::scan::page(&operations, &scan).await
         })
+    }
+
+    fn losses(&self) -> Option<Arc<Losses>> {
+        self.losses.clone()
     }
 }
 

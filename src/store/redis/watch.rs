@@ -18,9 +18,9 @@ use redis::{Cmd, Value};
 use super::command::{self, PROBE};
 use super::failure::{self, refused};
 use super::info::ServerInfo;
-use crate::RecordId;
 use crate::store::{Losses, StoreError};
 use crate::sync::Mutex;
+use crate::{RecordId, telemetry};
 
 /// The time that other instances get to notice a loss and to restore their newest records.
 const SHORTEST_HOLD: Duration = Duration::from_millis(2500);
@@ -304,6 +304,7 @@ impl ServerWatch {
     fn lose(&self, memory: &mut ServerMemory, cause: &'static str) {
         if memory.held_since.is_none() {
             tracing::warn!(server = self.server, cause, "Redis may have lost records");
+            telemetry::count(telemetry::STORE_LOSSES);
         }
         memory.has_unreported_loss = true;
         if self.has_canary() {

@@ -3,8 +3,8 @@
 //! A transaction step needs a database, so the machine's own search has those.
 
 mod instance;
-mod program;
-mod provider;
+pub mod program;
+pub mod provider;
 
 use std::sync::Arc;
 use std::time::Duration;

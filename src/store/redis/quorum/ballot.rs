@@ -16,10 +16,19 @@ pub(super) struct Ballot<'a> {
     voters: &'a [Voter],
     votes: Vec<Vote>,
     round: u32,
-    /// The value and the lease of a new lock, for which not every vote counts.
-    claim: Option<(Bytes, Duration)>,
+    motion: Motion,
     /// Holds at most one reply for each call that this ballot has made.
     replies: (mpsc::UnboundedSender<VoterReply>, mpsc::UnboundedReceiver<VoterReply>),
+}
+
+/// What a ballot has to hear before it is decided.
+enum Motion {
+    /// A majority that holds the same.
+    Plain,
+    /// A majority that can be trusted, for a new lock with this value and lease.
+    Claim(Bytes, Duration),
+    /// Every server that answers in time, since the one that has restarted matters most.
+    Restore,
 }
 
 #[derive(Clone)]
@@ -33,7 +42,7 @@ enum Vote {
 impl<'a> Ballot<'a> {
     pub(super) fn new(voters: &'a [Voter]) -> Self {
         let votes = vec![Vote::Awaited; voters.len()];
-        Self { voters, votes, round: 0, claim: None, replies: mpsc::unbounded_channel() }
+        Self { voters, votes, round: 0, motion: Motion::Plain, replies: mpsc::unbounded_channel() }
     }
 
     /// A server that can evict has no vote on a new lock.
@@ -42,7 +51,11 @@ impl<'a> Ballot<'a> {
             voter.watch.rule_out_eviction().map_or_else(Vote::Failed, |()| Vote::Awaited)
         };
         let votes = voters.iter().map(vote).collect();
-        Self { votes, claim: Some((value, lease)), ..Self::new(voters) }
+        Self { votes, motion: Motion::Claim(value, lease), ..Self::new(voters) }
+    }
+
+    pub(super) fn for_restore(voters: &'a [Voter]) -> Self {
+        Self { motion: Motion::Restore, ..Self::new(voters) }
     }
 
     /// Whether the claim has a majority of servers that cannot have forgotten another holder.
@@ -50,7 +63,7 @@ impl<'a> Ballot<'a> {
     /// A young server may have restarted, or may simply be new. It counts if every server agrees,
     /// since a holder would otherwise still show on one of them.
     pub(super) fn is_granted(&self) -> bool {
-        let Some((own, lease)) = &self.claim else { return false };
+        let Motion::Claim(own, lease) = &self.motion else { return false };
         let is_unanimous = self.count(Some(own)) == self.voters.len();
         let counts = |(voter, vote): &(&Voter, &Vote)| {
             matches!(vote, Vote::Holds(Some(entry)) if entry.value == own)
@@ -65,8 +78,8 @@ impl<'a> Ballot<'a> {
 
     /// Whether a majority holds the claim, but too few of those votes count so far.
     pub(super) fn lacks_trusted_votes(&self) -> bool {
-        let has_majority = |(own, _): &(Bytes, _)| self.count(Some(own)) >= self.majority();
-        self.claim.as_ref().is_some_and(has_majority) && !self.is_granted()
+        let Motion::Claim(own, _) = &self.motion else { return false };
+        self.count(Some(own)) >= self.majority() && !self.is_granted()
     }
 
     pub(super) fn majority(&self) -> usize {
@@ -164,8 +177,9 @@ impl<'a> Ballot<'a> {
         }
         let agreed =
             |entry: Option<&Entry>| self.count(entry.map(|entry| &entry.value)) >= self.majority();
-        Ok((self.answers().any(agreed) && !self.lacks_trusted_votes())
-            || self.answers().count() + failed == self.voters.len())
+        let needs_more = matches!(self.motion, Motion::Restore) || self.lacks_trusted_votes();
+        let has_heard_all = self.answers().count() + failed == self.voters.len();
+        Ok(has_heard_all || (self.answers().any(agreed) && !needs_more))
     }
 
     fn send(&self, voter: usize, command: &Cmd, is_release: bool) {

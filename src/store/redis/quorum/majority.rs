@@ -92,13 +92,14 @@ impl Majority {
     /// Puts a lock that is already held, or its cooldown, on the servers that have lost it.
     async fn restore(&self, write: Write) -> Result<Written, StoreError> {
         let insert = command::insert(ScriptNaming::Source, &RedisKey::new(write.id), &write);
-        let mut ballot = Ballot::new(&self.voters);
+        let mut ballot = Ballot::for_restore(&self.voters);
         ballot.ask(&insert, false, PATIENCE, holds(&write.value)).await.map_err(partly_written)?;
         let leader = ballot.leader(None).map(|leader| leader.value);
         match leader.filter(|leader| ballot.count(Some(leader)) >= ballot.majority()) {
-            Some(leader) if leader == write.value => Ok(Written::Applied),
-            Some(rival) => Ok(Written::Found(rival)),
-            None => Err(undecided()),
+            Some(leader) if leader != write.value => Ok(Written::Found(leader)),
+            Some(own) if ballot.rivals(&own) == 0 => Ok(Written::Applied),
+            // A losing claim is in the way until it is taken back, so the journal tries again.
+            _ => Err(undecided()),
         }
     }
 

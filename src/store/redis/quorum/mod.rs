@@ -66,7 +66,6 @@ pub struct RedisQuorum {
 /// A quorum on whichever runtime calls it.
 struct QuorumStore {
     runtimes: PerRuntime<Majority>,
-    #[expect(dead_code)]
     losses: Option<Arc<Losses>>,
 }
 
@@ -133,6 +132,10 @@ impl Store for QuorumStore {
 
     fn swap(&self, expected: Bytes, write: Write) -> StoreFuture<'_, Written> {
         Box::pin(async move { self.runtimes.get().await?.swap(expected, write).await })
+    }
+
+    fn losses(&self) -> Option<Arc<Losses>> {
+        self.losses.clone()
     }
 }
 

@@ -76,6 +76,12 @@ impl Redis {
         .await;
     }
 
+    /// Stops sending writes to its replicas, which fall behind until it restarts.
+    pub async fn cut_off_replicas(&self) {
+        self.run(&["ACL", "SETUSER", "default", "-psync", "-sync"]).await;
+        self.run(&["CLIENT", "KILL", "TYPE", "replica"]).await;
+    }
+
     /// Its port on 127.0.0.1.
     pub fn port(&self) -> u16 {
         self.port
