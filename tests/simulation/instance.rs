@@ -57,6 +57,7 @@ impl Instance {
                 _ => Identity::Key,
             })
             .on_doubt(if world.mode == Mode::Rerun { OnDoubt::Rerun } else { OnDoubt::Refuse })
+            .grace(LEASE / 2)
             .window(Duration::from_hours(1))
             .wait(wait())
             .lease(LEASE)

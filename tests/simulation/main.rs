@@ -42,6 +42,8 @@ const MUST_OCCUR: &[&str] = &[
     "overlap with a lost lease",
     "replay",
     "replay after waiting",
+    "duplicate",
+    "too early to free",
     "in-flight",
     "busy",
     "cooling-down",

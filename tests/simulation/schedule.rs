@@ -8,9 +8,9 @@ use futures_util::future::join_all;
 use http::{Request, Response};
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
-use tower_once::{RecordId, RecordState, Resolution};
+use tower_once::{RecordId, RecordState, Resolution, ResolveError};
 
-use crate::handler::{Ending, Ledger, receipt};
+use crate::handler::{Ending, Ledger, Run, receipt};
 use crate::instance::{Answer, Instance};
 use crate::world::{COOLDOWN, History, MAX_RUN, Mode, STORMY_MS, World};
 
@@ -115,7 +115,11 @@ impl Schedule {
                 world.note("replay after waiting", submit);
             }
             match answer {
-                Answer::Success { .. } if world.mode != Mode::Lock => return,
+                Answer::Success { .. } | Answer::Refused("duplicate")
+                    if world.mode != Mode::Lock =>
+                {
+                    return;
+                }
                 // A request that waits for the inner lock is under way, and no operator sees it.
                 Answer::InDoubt(id) if !world.mode.has_lock() && world.chance(40) => {
                     self.operate(submit, id).await;
@@ -138,6 +142,13 @@ impl Schedule {
                 let may_differ = matches!(world.mode, Mode::Lock | Mode::Rerun);
                 world.require(may_differ || first == heard, "all successes are the same", submit);
             }
+            // A late repeat with no key hears only that the first request succeeded.
+            Answer::Refused("duplicate") if matches!(world.mode, Mode::Content | Mode::Token) => {
+                world.note("duplicate", submit);
+                let runs = self.ledger.runs.lock();
+                let is_booked = runs.iter().any(|run| run.submit == submit && run.took_effect);
+                world.require(is_booked, "a success has its effect", submit);
+            }
             Answer::Refused(code) => {
                 world.note(code, submit);
                 let is_passing = ["in-flight", "busy", "cooling-down", "store-unavailable"];
@@ -155,19 +166,18 @@ impl Schedule {
         if state != RecordState::InDoubt || self.ledger.is_running(submit) {
             return;
         }
-        let resolution = {
-            let mut runs = self.ledger.runs.lock();
-            let effect = runs.iter().position(|run| run.submit == submit && run.took_effect);
-            for run in runs.iter_mut().filter(|run| run.submit == submit) {
-                run.ending = if run.took_effect { Ending::Succeeded } else { Ending::Harmless };
-            }
-            effect.map_or(Resolution::NoEffect, |run| {
-                Resolution::Done(Response::new(receipt(run).into()))
-            })
-        };
-        let is_done = matches!(resolution, Resolution::Done(_));
-        self.world.note(if is_done { "resolved as done" } else { "resolved as harmless" }, submit);
-        let resolved = once.resolve(&id, resolution).await;
+        let has_effect = |run: &Run| run.submit == submit && run.took_effect;
+        let effect = self.ledger.runs.lock().iter().position(has_effect);
+        let done = |run| Resolution::Done(Response::new(receipt(run).into()));
+        let resolved = once.resolve(&id, effect.map_or(Resolution::NoEffect, done)).await;
+        if effect.is_none() && matches!(resolved, Err(ResolveError::WithinGrace { .. })) {
+            return self.world.note("too early to free", submit);
+        }
+        for run in self.ledger.runs.lock().iter_mut().filter(|run| run.submit == submit) {
+            run.ending = if run.took_effect { Ending::Succeeded } else { Ending::Harmless };
+        }
+        let what = if effect.is_some() { "resolved as done" } else { "resolved as harmless" };
+        self.world.note(what, submit);
         self.world.require(resolved.is_ok(), "an operator can settle a doubt", submit);
     }
 
@@ -187,7 +197,7 @@ impl Schedule {
             world.require(!is_unknown, "the client is told of a doubt", submit);
         }
         self.judge(submit, &answer);
-        let succeeds = matches!(answer, Answer::Success { .. });
+        let succeeds = matches!(answer, Answer::Success { .. } | Answer::Refused("duplicate"));
         world.require(succeeds, "nothing stays refused once the faults stop", submit);
     }
 }
