@@ -24,7 +24,7 @@ const PASSES: usize = 2;
 const BETWEEN_READS: Duration = Duration::from_millis(10);
 
 /// The right to have a transaction open.
-pub(super) type Turn = Option<OwnedSemaphorePermit>;
+pub(super) type TransactionTurn = Option<OwnedSemaphorePermit>;
 
 pub(super) struct Admission {
     pub(super) gate: Gate,
@@ -72,7 +72,7 @@ impl Admission {
         Err(Verdict::Withheld(StoreError::new(StoreErrorKind::Refused, message)))
     }
 
-    pub(super) async fn turn(&self) -> Result<Turn, StoreError> {
+    pub(super) async fn turn(&self) -> Result<TransactionTurn, StoreError> {
         let _backlog = self.gate.reenter();
         let turn = timeout(self.max_wait, Arc::clone(&self.turns).acquire_owned()).await;
         // The semaphore is never closed.

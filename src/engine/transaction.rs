@@ -17,7 +17,7 @@ use futures_util::FutureExt;
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::time::timeout;
 
-use super::admission::Turn;
+use super::admission::TransactionTurn;
 use super::lease::{Lease, LockShare, Sharer, Signal};
 use super::machine::{Event, Keep};
 use crate::store::transaction::{Begun, Transaction, TransactionError};
@@ -39,7 +39,7 @@ enum Stage {
     NotBegun,
     /// The handler asked for the transaction and did not get it.
     Denied,
-    Open(Box<dyn Transaction>, Turn),
+    Open(Box<dyn Transaction>, TransactionTurn),
     /// The work has a transaction of its own, which the store has been told of.
     Announced {
         _until_dropped: Box<dyn Send>,
@@ -222,7 +222,7 @@ impl RunTransaction {
     /// `None` if it has not begun.
     async fn take(
         self: &Arc<Self>,
-    ) -> Result<Option<(Box<dyn Transaction>, Turn)>, TransactionError> {
+    ) -> Result<Option<(Box<dyn Transaction>, TransactionTurn)>, TransactionError> {
         Err(TransactionError::refused(match Arc::clone(self).end().await {
             Stage::Open(transaction, turn) => return Ok(Some((transaction, turn))),
             Stage::NotBegun | Stage::Announced { .. } => return Ok(None),

@@ -7,7 +7,7 @@ use super::super::{
     Claimed, Ending, Hold, Next, Prior, Purpose, RecordState, Settled, Settlement, Wish, meet,
     state_of,
 };
-use super::runs::Run;
+use super::runs::ModelRun;
 use super::scenarios::terms;
 use super::turn::{Actor, Turn};
 use super::world::{LOCK, SUBMIT, World};
@@ -68,7 +68,7 @@ impl Turn<'_> {
 
     pub(super) fn start_run(&mut self, claiming: Claiming) {
         if let Some(hold) = self.claim(&claiming) {
-            self.world.actors.push(Actor::Running(Run::new(claiming.instance, hold)));
+            self.world.actors.push(Actor::Running(ModelRun::new(claiming.instance, hold)));
         }
     }
 

@@ -1,7 +1,7 @@
 //! A handler that completes the record in a transaction of its own, which can outlive the handler.
 
 use super::super::Event;
-use super::runs::{Run, Stage, Stop, answer};
+use super::runs::{ModelRun, OpStage, Stop, answer};
 use super::scenarios::Effects;
 use super::turn::{Actor, Turn};
 use super::world::SUBMIT;
@@ -11,7 +11,7 @@ use crate::store::Scan;
 impl Turn<'_> {
     pub(super) fn complete(
         &mut self,
-        run: &mut Run,
+        run: &mut ModelRun,
         terms: &Terms,
         effects: Effects,
     ) -> Result<(), Stop> {
@@ -25,9 +25,9 @@ impl Turn<'_> {
             return Err(if succeeds { Stop::Answers } else { Stop::Fails });
         }
         let stop = match run.stage {
-            Stage::Commit => self.commit_completion(run, terms, effects),
+            OpStage::Commit => self.commit_completion(run, terms, effects),
             _ if self.runs_statement(run) => {
-                run.stage = Stage::Commit;
+                run.stage = OpStage::Commit;
                 return Ok(());
             }
             _ => Stop::Breaks,
@@ -36,7 +36,7 @@ impl Turn<'_> {
     }
 
     /// The statement waits for the row, and compares its start with the claim's, as the SQL does.
-    fn runs_statement(&mut self, run: &Run) -> bool {
+    fn runs_statement(&mut self, run: &ModelRun) -> bool {
         self.is_void |= self.world.is_in_transaction(SUBMIT);
         let head = ..=Scan::STATE_AT;
         let holds_claim =
@@ -51,7 +51,7 @@ impl Turn<'_> {
         holds_claim
     }
 
-    fn commit_completion(&mut self, run: &mut Run, terms: &Terms, effects: Effects) -> Stop {
+    fn commit_completion(&mut self, run: &mut ModelRun, terms: &Terms, effects: Effects) -> Stop {
         if self.fault("rollback") {
             return Stop::Fails;
         }

@@ -8,13 +8,13 @@ use super::world::LOCK;
 use crate::engine::terms::{Mode, OnDoubt, Terms};
 
 #[derive(Clone, Hash)]
-pub(super) struct Run {
+pub(super) struct ModelRun {
     pub(super) instance: usize,
     pub(super) hold: Hold,
     lock: Option<Hold>,
     /// How many of its ops are behind it.
     pub(super) at: usize,
-    pub(super) stage: Stage,
+    pub(super) stage: OpStage,
     /// The effects that it knows of.
     known: Effects,
     pub(super) has_lapsed: bool,
@@ -24,7 +24,7 @@ pub(super) struct Run {
 
 /// What a run does next within an op.
 #[derive(Clone, Copy, PartialEq, Hash)]
-pub(super) enum Stage {
+pub(super) enum OpStage {
     Plan,
     Open,
     Call,
@@ -48,14 +48,14 @@ pub(super) fn answer(effects: Effects) -> Answer {
     Answer { bytes: vec![effects], brief: 1, ..Answer::default() }
 }
 
-impl Run {
+impl ModelRun {
     pub(super) fn new(instance: usize, hold: Hold) -> Self {
         Self {
             instance,
             hold,
             lock: None,
             at: 0,
-            stage: Stage::Plan,
+            stage: OpStage::Plan,
             known: 0,
             has_lapsed: false,
             is_left_behind: false,
@@ -63,7 +63,7 @@ impl Run {
     }
 
     pub(super) fn is_in_transaction(&self) -> bool {
-        self.stage == Stage::Commit
+        self.stage == OpStage::Commit
     }
 
     pub(super) fn holds_lock(&self) -> bool {
@@ -72,7 +72,9 @@ impl Run {
 
     /// A transaction stands in for the lease from the moment that it is asked for.
     pub(super) fn must_stop(&self, terms: &Terms) -> bool {
-        terms.recovers() && self.has_lapsed && !matches!(self.stage, Stage::Begin | Stage::Commit)
+        terms.recovers()
+            && self.has_lapsed
+            && !matches!(self.stage, OpStage::Begin | OpStage::Commit)
     }
 
     pub(super) fn is_lookup(&self) -> bool {
@@ -81,18 +83,18 @@ impl Run {
 
     pub(super) fn next_op(&mut self, effects: Effects) {
         self.hold.hand_over_step();
-        (self.at, self.stage, self.known) = (self.at + 1, Stage::Plan, self.known | effects);
+        (self.at, self.stage, self.known) = (self.at + 1, OpStage::Plan, self.known | effects);
     }
 }
 
 impl Turn<'_> {
-    pub(super) fn advance(&mut self, mut run: Run) {
+    pub(super) fn advance(&mut self, mut run: ModelRun) {
         let instance = &self.scenario.instances[run.instance];
         let (terms, ops) = (&instance.terms, instance.handler);
         let ops = if run.is_lookup() { instance.reconciler } else { ops };
         let result = match ops.get(run.at) {
             // The write that opens a step may have been sent before the lapse.
-            Some(&op @ (Op::Step(..) | Op::Retire(_))) if run.stage == Stage::Plan => {
+            Some(&op @ (Op::Step(..) | Op::Retire(_))) if run.stage == OpStage::Plan => {
                 self.perform(&mut run, terms, op)
             }
             _ if run.must_stop(terms) => Err(Stop::Breaks),
@@ -106,9 +108,10 @@ impl Turn<'_> {
         }
     }
 
-    pub(super) fn renew(&mut self, mut run: Run) {
+    pub(super) fn renew(&mut self, mut run: ModelRun) {
         let terms = &self.scenario.instances[run.instance].terms;
-        self.is_void |= run.must_stop(terms) || matches!(run.stage, Stage::Begin | Stage::Commit);
+        self.is_void |=
+            run.must_stop(terms) || matches!(run.stage, OpStage::Begin | OpStage::Commit);
         self.is_void |= run.hold.completes_itself();
         let swap = run.hold.renew(terms);
         if self.maybe("renewal late, lost or unanswered") {
@@ -120,7 +123,7 @@ impl Turn<'_> {
         self.world.actors.push(Actor::Running(run));
     }
 
-    fn perform(&mut self, run: &mut Run, terms: &Terms, op: Op) -> Result<(), Stop> {
+    fn perform(&mut self, run: &mut ModelRun, terms: &Terms, op: Op) -> Result<(), Stop> {
         match (op, run.stage) {
             (Op::Lock, _) => {
                 run.lock = self.take_lock(run.instance);
@@ -140,7 +143,7 @@ impl Turn<'_> {
                 self.call(effects)?;
                 run.next_op(effects);
             }
-            (Op::Step(name, effects, recovery), Stage::Plan) => {
+            (Op::Step(name, effects, recovery), OpStage::Plan) => {
                 self.plan(run, terms, name, effects, recovery)?;
             }
             (Op::Completion(effects), _) => self.complete(run, terms, effects)?,
@@ -149,8 +152,8 @@ impl Turn<'_> {
                 run.hold.retire_step(name);
                 run.next_op(0);
             }
-            (Op::Step(name, ..), Stage::Open) => self.open(run, terms, name)?,
-            (Op::Step(name, effects, _), Stage::Call) => match self.call(effects) {
+            (Op::Step(name, ..), OpStage::Open) => self.open(run, terms, name)?,
+            (Op::Step(name, effects, _), OpStage::Call) => match self.call(effects) {
                 Ok(()) => Self::keep_value(run, terms, name, effects),
                 Err(Stop::Crashes) => return Err(Stop::Crashes),
                 Err(Stop::Fails) => return Err(self.after_harmless_error(run)),
@@ -160,7 +163,7 @@ impl Turn<'_> {
                     return Err(Stop::Answers);
                 }
             },
-            (Op::Step(_, effects, _), Stage::Record) => {
+            (Op::Step(_, effects, _), OpStage::Record) => {
                 // The handler's timeout fires while the value is being stored, and it answers.
                 if self.mishap("the handler gives the step up") {
                     return Err(Stop::Answers);
@@ -172,7 +175,7 @@ impl Turn<'_> {
                     Some(Renewed::Landed) | None => run.next_op(effects),
                 }
             }
-            (Op::Step(_, effects, _) | Op::Transaction(effects), Stage::Commit) => {
+            (Op::Step(_, effects, _) | Op::Transaction(effects), OpStage::Commit) => {
                 self.commit(run, terms, op, effects)?;
             }
             (Op::Step(..) | Op::Transaction(_), _) => self.begin(run)?,
@@ -195,7 +198,7 @@ impl Turn<'_> {
         Ok(())
     }
 
-    fn finish(&mut self, mut run: Run, terms: &Terms, stop: &Stop) {
+    fn finish(&mut self, mut run: ModelRun, terms: &Terms, stop: &Stop) {
         let has_steps = run.hold.has_begun_steps(terms);
         let ruling = match stop {
             Stop::Crashes | Stop::HasCommitted => return,
@@ -231,7 +234,7 @@ impl Turn<'_> {
         self.end(run.instance, run.hold, &ending, run.has_lapsed);
     }
 
-    fn conclude_lookup(&mut self, run: &mut Run, terms: &Terms, stop: &Stop) -> Ruling {
+    fn conclude_lookup(&mut self, run: &mut ModelRun, terms: &Terms, stop: &Stop) -> Ruling {
         let (instance, all) = (&self.scenario.instances[run.instance], self.scenario.effects);
         let books = match stop {
             Stop::Answers if instance.handler.is_empty() => Books::NothingLanded,

@@ -10,7 +10,7 @@ use super::world::{SUBMIT, World};
 use crate::format::State;
 
 /// How a state was first reached: from which, by which move, and what happened.
-type Origin = (usize, Move, Vec<&'static str>);
+type Arrival = (usize, Move, Vec<&'static str>);
 
 /// # Panics
 ///
@@ -18,7 +18,7 @@ type Origin = (usize, Move, Vec<&'static str>);
 pub(super) fn explore(scenario: &Scenario) {
     let started = Instant::now();
     let (mut seen, mut rescued, mut occurred) = (HashSet::new(), HashSet::new(), BTreeSet::new());
-    let mut origins: Vec<Origin> = Vec::new();
+    let mut origins: Vec<Arrival> = Vec::new();
     // By the faults that are left. A state that comes again with fewer has nothing new to show.
     let mut queues = vec![VecDeque::new(); usize::from(scenario.faults) + 1];
     let first = World::new(scenario);
@@ -105,7 +105,7 @@ fn outcomes<'a>(scenario: &'a Scenario, world: &World, faults: u8, next: Move) -
 }
 
 /// Tells the way to the last of `origins`.
-fn fail(origins: &[Origin], broken: &str) -> ! {
+fn fail(origins: &[Arrival], broken: &str) -> ! {
     let (mut at, mut story) = (origins.len() - 1, String::new());
     while at > 0 {
         let (before, made, events) = &origins[at];

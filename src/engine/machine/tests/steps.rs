@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::super::{Ending, Event, Plan, Recovery, Renewed, StepSpec, Swap};
-use super::runs::{Run, Stage, Stop, answer};
+use super::runs::{ModelRun, OpStage, Stop, answer};
 use super::scenarios::{Effects, Op};
 use super::turn::Turn;
 use super::world::{SUBMIT, notes_in};
@@ -11,13 +11,13 @@ use crate::engine::terms::Terms;
 use crate::format::StepState;
 
 impl Turn<'_> {
-    pub(super) fn send(&mut self, run: &mut Run, swap: Swap) -> Option<Renewed> {
+    pub(super) fn send(&mut self, run: &mut ModelRun, swap: Swap) -> Option<Renewed> {
         self.write(&swap).map(|written| run.hold.after_renewal(swap, written))
     }
 
     pub(super) fn plan(
         &mut self,
-        run: &mut Run,
+        run: &mut ModelRun,
         terms: &Terms,
         name: &str,
         effects: Effects,
@@ -57,18 +57,23 @@ impl Turn<'_> {
             Ok(_) if run.hold.begin_step(terms).is_err() => return Err(Stop::Answers),
             Ok(_) if recovery == Recovery::Transaction => {
                 run.hold.start_effect();
-                run.stage = Stage::Begin;
+                run.stage = OpStage::Begin;
             }
             Ok(_) => return self.open(run, terms, name),
         }
         Ok(())
     }
 
-    pub(super) fn open(&mut self, run: &mut Run, terms: &Terms, name: &str) -> Result<(), Stop> {
+    pub(super) fn open(
+        &mut self,
+        run: &mut ModelRun,
+        terms: &Terms,
+        name: &str,
+    ) -> Result<(), Stop> {
         let swap = run.hold.open_step(terms, name);
         self.require(swap.write.is_claim, "a step's write is as durable as a claim");
         match self.send(run, swap) {
-            Some(Renewed::Again) => run.stage = Stage::Open,
+            Some(Renewed::Again) => run.stage = OpStage::Open,
             Some(Renewed::Landed) => {
                 let notes = self.world.value(SUBMIT).and_then(|value| notes_in(value));
                 let notes = notes.unwrap_or_default();
@@ -82,7 +87,7 @@ impl Turn<'_> {
                     && self.world.value(SUBMIT).is_some_and(|value| *value == run.hold.value);
                 self.require(is_recorded, "a step starts only once it and those before are stored");
                 run.hold.start_effect();
-                run.stage = Stage::Call;
+                run.stage = OpStage::Call;
             }
             Some(Renewed::Displaced) | None => {
                 self.world.may_be_in_doubt = true;
@@ -93,32 +98,32 @@ impl Turn<'_> {
         Ok(())
     }
 
-    pub(super) fn keep_value(run: &mut Run, terms: &Terms, name: &str, effects: Effects) {
+    pub(super) fn keep_value(run: &mut ModelRun, terms: &Terms, name: &str, effects: Effects) {
         run.hold.finish_step(terms, name, Some(vec![effects]));
-        run.stage = Stage::Record;
+        run.stage = OpStage::Record;
     }
 
-    pub(super) fn after_harmless_error(&mut self, run: &mut Run) -> Stop {
+    pub(super) fn after_harmless_error(&mut self, run: &mut ModelRun) -> Stop {
         self.world.may_be_in_doubt = true;
         run.hold.undo_step();
         if self.maybe("the handler gives its own 4xx") { Stop::Answers } else { Stop::Fails }
     }
 
     /// Locks the row, if it holds this owner's value.
-    pub(super) fn begin(&mut self, run: &mut Run) -> Result<(), Stop> {
+    pub(super) fn begin(&mut self, run: &mut ModelRun) -> Result<(), Stop> {
         self.is_void |= self.world.is_in_transaction(SUBMIT);
         run.hold.note(Event::TookCover);
         let found = self.world.value(SUBMIT).cloned().unwrap_or_default();
         if found != run.hold.value && !run.hold.adopt(&found) {
             return Err(Stop::Breaks);
         }
-        run.stage = Stage::Commit;
+        run.stage = OpStage::Commit;
         Ok(())
     }
 
     pub(super) fn commit(
         &mut self,
-        run: &mut Run,
+        run: &mut ModelRun,
         terms: &Terms,
         op: Op,
         effects: Effects,
@@ -152,7 +157,7 @@ impl Turn<'_> {
         Ok(())
     }
 
-    fn commit_run(&mut self, run: &mut Run, terms: &Terms, effects: Effects) -> Stop {
+    fn commit_run(&mut self, run: &mut ModelRun, terms: &Terms, effects: Effects) -> Stop {
         if self.fault("rollback") {
             return Stop::Fails;
         }

@@ -2,14 +2,14 @@
 
 use super::claims::{Claiming, Settling};
 use super::outsiders::Operator;
-use super::runs::Run;
+use super::runs::ModelRun;
 use super::scenarios::Scenario;
 use super::world::World;
 
 #[derive(Clone, Hash)]
 pub(super) enum Actor {
     Claiming(Claiming),
-    Running(Run),
+    Running(ModelRun),
     Settling(Settling),
     Operating(Operator),
 }

@@ -8,7 +8,7 @@ use foldhash::quality::FixedState;
 
 use super::super::{Found, Hold, Next, Swap, Verdict, Wish, issue, meet};
 use super::claims::WISH;
-use super::runs::Run;
+use super::runs::ModelRun;
 use super::scenarios::{Effects, Op, Scenario, TICK};
 use super::turn::{Actor, Turn};
 use crate::RecordId;
@@ -116,7 +116,7 @@ impl World {
         id == SUBMIT && self.running().any(|run| run.is_in_transaction())
     }
 
-    pub(super) fn running(&self) -> impl Iterator<Item = &Run> {
+    pub(super) fn running(&self) -> impl Iterator<Item = &ModelRun> {
         self.actors.iter().filter_map(|actor| match actor {
             Actor::Running(run) => Some(run),
             _ => None,

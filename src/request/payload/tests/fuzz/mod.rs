@@ -22,9 +22,9 @@ fn config() -> ProptestConfig {
 
 /// A text that shows itself readably when a case fails.
 #[derive(Clone, PartialEq)]
-struct Text(Vec<u8>);
+struct FuzzedText(Vec<u8>);
 
-impl Debug for Text {
+impl Debug for FuzzedText {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "b\"{}\"", self.0.escape_ascii())
     }
@@ -65,7 +65,7 @@ impl Edit {
 fn neighbours(
     text: impl Strategy<Value = String>,
     pieces: &'static [&'static str],
-) -> impl Strategy<Value = Vec<Text>> {
+) -> impl Strategy<Value = Vec<FuzzedText>> {
     let piece =
         move || prop_oneof![4 => select(pieces).prop_map(Vec::from), 1 => vec(any::<u8>(), 1)];
     let edit = prop_oneof![
@@ -81,7 +81,7 @@ fn neighbours(
         let edited = |edits: &Vec<(Edit, Index)>| {
             let mut copy = Vec::from(text.as_str());
             edits.iter().for_each(|(edit, at)| edit.apply(&mut copy, *at));
-            Text(copy)
+            FuzzedText(copy)
         };
         [Vec::new()].iter().chain(&copies).map(edited).collect()
     })
@@ -89,7 +89,7 @@ fn neighbours(
 
 /// A text for which `read` gives `None` must share its digest with no other.
 fn equal_digests_mean_equal_values<T: PartialEq + Debug>(
-    texts: &[Text],
+    texts: &[FuzzedText],
     digest: impl Fn(&[u8]) -> [u8; 32],
     read: impl Fn(&[u8]) -> Option<T>,
 ) -> Result<(), TestCaseError> {

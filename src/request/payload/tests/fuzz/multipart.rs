@@ -31,7 +31,7 @@ const PIECES: &[&str] = &[
 ];
 
 #[derive(Debug, PartialEq)]
-struct Part {
+struct ParsedPart {
     name: String,
     headers: Vec<(String, Vec<u8>)>,
     content: Bytes,
@@ -44,7 +44,7 @@ fn body() -> impl Strategy<Value = String> {
 }
 
 /// The parts, in a stable sort by name.
-fn read(body: &[u8]) -> Option<Vec<Part>> {
+fn read(body: &[u8]) -> Option<Vec<ParsedPart>> {
     let body = stream::iter([Ok::<_, Infallible>(Bytes::copy_from_slice(body))]);
     let (mut form, mut parts) = (multer::Multipart::new(body, "X"), Vec::new());
     while let Some(part) = form.next_field().now_or_never()?.ok()? {
@@ -53,7 +53,7 @@ fn read(body: &[u8]) -> Option<Vec<Part>> {
         let mut headers: Vec<_> =
             headers.map(|(name, value)| (name.to_string(), letters(value.as_bytes()))).collect();
         headers.sort();
-        parts.push(Part { name, headers, content: part.bytes().now_or_never()?.ok()? });
+        parts.push(ParsedPart { name, headers, content: part.bytes().now_or_never()?.ok()? });
     }
     parts.sort_by(|a, b| a.name.cmp(&b.name));
     Some(parts)
