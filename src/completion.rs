@@ -187,14 +187,14 @@ impl<T> Completing<T> {
         self.text.get_or_init(|| self.statement.text())
     }
 
-    /// The statement in its prepared form, which takes the three [`parameters`](Self::parameters).
+    /// The statement in its prepared form, which takes the [`parameters`](Self::parameters).
     /// Its text is the same from one request to the next, so a driver can cache it.
     pub fn statement(&self) -> &str {
         &self.statement.prepared
     }
 
     /// The parameters of [`statement`](Self::statement), in order. Bind each of them as binary data.
-    pub fn parameters(&self) -> [&[u8]; 3] {
+    pub fn parameters(&self) -> [&[u8]; 4] {
         self.statement.parameters.each_ref().map(|bytes| &bytes[..])
     }
 

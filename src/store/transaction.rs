@@ -67,10 +67,11 @@ pub(crate) trait Transactor: Send + Sync + 'static {
 /// It raises an error unless the row holds the pending claim of the same run.
 pub(crate) struct CompletionStatement {
     pub(crate) prepared: String,
-    /// The record's id, its new value, and the start of the claim.
-    pub(crate) parameters: [Bytes; 3],
+    /// The record's id twice, since MySQL cannot reuse a parameter, then the start of the claim and
+    /// the new value.
+    pub(crate) parameters: [Bytes; 4],
     /// Each stands once in `prepared`.
-    pub(super) placeholders: [&'static str; 3],
+    pub(super) placeholders: [&'static str; 4],
     /// Spells bytes in SQL, from their hexadecimal digits.
     pub(super) literal: fn(&str) -> String,
 }

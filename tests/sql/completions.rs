@@ -112,12 +112,12 @@ async fn each_form_of_the_statement_records_the_response() {
         let mut tx = call.pool.begin().await?;
         book(&mut tx, &call.key).await?;
         let done = call.completion.with(call.booked()).await?;
-        let [id, value, claim] = done.parameters();
         let prepared = sqlx::query(AssertSqlSafe(done.statement()));
+        let prepared = done.parameters().into_iter().fold(prepared, |query, it| query.bind(it));
         match call.key.as_str() {
             "execute" => done.execute(&mut *tx).await?,
             "text" => tx.execute(AssertSqlSafe(done.sql())).await.map(|_| ())?,
-            _ => tx.execute(prepared.bind(id).bind(value).bind(claim)).await.map(|_| ())?,
+            _ => tx.execute(prepared).await.map(|_| ())?,
         }
         tx.commit().await?;
         Ok(done.into_response())

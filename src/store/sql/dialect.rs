@@ -21,8 +21,8 @@ pub(super) trait Dialect: SqlDriver {
     const IS_EMBEDDED: bool = false;
     /// [`Statements::insert`] also gives the row that is in its way.
     const INSERT_READS: bool = false;
-    /// How a statement names its first three parameters.
-    const PLACEHOLDERS: [&str; 3];
+    /// How a statement names its first four parameters.
+    const PLACEHOLDERS: [&str; 4];
 
     /// Spells bytes in SQL, from their hexadecimal digits.
     fn literal(hex: &str) -> String;
@@ -131,16 +131,16 @@ pub(super) fn settled(literal: fn(&str) -> String) -> String {
     format!("(substr(value, 1, 1) = {version} AND substr(value, {state_at}, 1) IN ({states}))")
 }
 
-/// The expiry that a completion gives to the row called `record`.
+/// The expiry that a completion gives to a row whose expiry is `column`.
 ///
 /// The claim's expiry is kept if it is at most a thousandth later. That is the usual case, and it
 /// saves the database from updating its indexes.
 #[cfg(any(feature = "mysql", feature = "postgres"))]
-pub(super) fn completed_expiry(now: &str, ttl: i64) -> String {
+pub(super) fn completed_expiry(column: &str, now: &str, ttl: i64) -> String {
     let longest = ttl + ttl / 1000;
     format!(
-        "CASE WHEN record.expires_at - {now} BETWEEN {ttl} AND {longest} \
-         THEN record.expires_at ELSE {now} + {ttl} END"
+        "CASE WHEN {column} - {now} BETWEEN {ttl} AND {longest} \
+         THEN {column} ELSE {now} + {ttl} END"
     )
 }
 
@@ -152,10 +152,11 @@ pub(super) fn completion<D: Dialect>(
     claimed: &Bytes,
     done: Write,
 ) -> CompletionStatement {
-    let (id, head) = (*done.id.as_bytes(), claimed.slice(..HEAD_LENGTH.min(claimed.len())));
+    let id = Bytes::from_owner(*done.id.as_bytes());
+    let head = claimed.slice(..HEAD_LENGTH.min(claimed.len()));
     CompletionStatement {
         prepared: D::completion(table, ttl(&done)),
-        parameters: [Bytes::from_owner(id), done.value, head],
+        parameters: [id.clone(), id, head, done.value],
         placeholders: D::PLACEHOLDERS,
         literal: D::literal,
     }

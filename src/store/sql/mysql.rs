@@ -30,9 +30,8 @@ driver!(MySql);
 /// Unlike `UNIX_TIMESTAMP(NOW())`, this does not depend on the session's time zone.
 const NOW: &str = "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)";
 /// `sql_safe_updates` takes a join for a change of the whole table. Each server reads its own form.
-const JOIN_ON_MARIADB: &str = "/*M! SET STATEMENT sql_safe_updates = 0 FOR */";
 const JOIN_ON_MYSQL: &str = "/*+ SET_VAR(sql_safe_updates = 0) */";
-/// As [`JOIN_ON_MARIADB`], for a statement that fails at a locked row.
+/// It also makes the statement fail at a locked row, as `NOWAIT` does on MySQL.
 const NO_WAIT_ON_MARIADB: &str =
     "/*M! SET STATEMENT sql_safe_updates = 0, innodb_lock_wait_timeout = 0 FOR */";
 const NO_WAIT_ON_MYSQL: &str = "/*!80001 NOWAIT */";
@@ -48,7 +47,7 @@ impl Dialect for MySql {
     const SCHEMA: &str = include_str!("mysql.sql");
     // The schema is one statement, which the server serializes.
     const BEGIN_MIGRATION: &str = "BEGIN";
-    const PLACEHOLDERS: [&str; 3] = ["?"; 3];
+    const PLACEHOLDERS: [&str; 4] = ["?"; 4];
 
     fn literal(hex: &str) -> String {
         format!("x'{hex}'")
@@ -119,16 +118,20 @@ impl Dialect for MySql {
         }
     }
 
-    /// The outer join gives a row to check even if the record is absent. An overflow is an error in
-    /// every `sql_mode`, and its message quotes the expression.
+    /// The first row only makes sure that there is a record, so that the second always gets to check
+    /// it. An `UPDATE` could do that only with a join, which costs MariaDB a temporary table on disk.
+    /// An overflow is an error in every `sql_mode`, and its message quotes the expression.
     fn completion(table: &TableName, ttl: i64) -> String {
+        let check = format!(
+            "~0 + LENGTH('tower-once: not in a transaction, or this run has no claim here') \
+             * ((LEFT(value, {HEAD_LENGTH}) = ? {IN_TRANSACTION}) IS NOT TRUE) > 0"
+        );
         format!(
-            "{JOIN_ON_MARIADB} UPDATE {JOIN_ON_MYSQL} (SELECT 1) AS one \
-             LEFT JOIN `{table}` AS record FORCE INDEX (PRIMARY) ON record.id = ? \
-             SET record.value = ?, record.expires_at = {} \
-             WHERE ~0 + LENGTH('tower-once: not in a transaction, or this run has no claim here') \
-             * ((LEFT(record.value, {HEAD_LENGTH}) = ? {IN_TRANSACTION}) IS NOT TRUE) > 0",
-            completed_expiry(NOW, ttl)
+            "INSERT INTO `{table}` (id, value, expires_at) VALUES (?, '', 0), (?, '', 1) \
+             ON DUPLICATE KEY UPDATE \
+             expires_at = IF(VALUES(expires_at), IF({check}, {}, 0), expires_at), \
+             value = IF(VALUES(expires_at), ?, value)",
+            completed_expiry("expires_at", NOW, ttl)
         )
     }
 

@@ -65,7 +65,7 @@ impl Dialect for Postgres {
     const BEGIN_MIGRATION: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
         SELECT pg_advisory_xact_lock(x'746f775f6f6e6365'::bigint)";
     const INSERT_READS: bool = true;
-    const PLACEHOLDERS: [&str; 3] = ["$1", "$2", "$3"];
+    const PLACEHOLDERS: [&str; 4] = ["$1", "$2", "$3", "$4"];
 
     fn literal(hex: &str) -> String {
         format!(r"E'\\x{hex}'::bytea")
@@ -152,13 +152,14 @@ impl Dialect for Postgres {
     fn completion(table: &TableName, ttl: i64) -> String {
         format!(
             "{} SET expires_at = {},
-                value = CASE WHEN substr(record.value, 1, {HEAD_LENGTH}) = $3 THEN $2 ELSE ''::bytea END
+                value = CASE WHEN record.id = $2 AND substr(record.value, 1, {HEAD_LENGTH}) = $3
+                    THEN $4 ELSE ''::bytea END
             RETURNING CAST(CASE
                 WHEN length(value) = 0 THEN 'tower-once: this run has no claim in this database'
                 WHEN {STANDS_ALONE} THEN 'tower-once: run this statement inside the transaction'
                 ELSE '1' END AS int)",
             upsert(table, "VALUES ($1, '', 0)"),
-            completed_expiry(NOW, ttl)
+            completed_expiry("record.expires_at", NOW, ttl)
         )
     }
 

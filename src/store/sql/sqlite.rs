@@ -28,7 +28,7 @@ impl Dialect for Sqlite {
     const SCHEMA: &str = include_str!("sqlite.sql");
     const BEGIN_MIGRATION: &str = "BEGIN IMMEDIATE";
     const IS_EMBEDDED: bool = true;
-    const PLACEHOLDERS: [&str; 3] = ["?1", "?2", "?3"];
+    const PLACEHOLDERS: [&str; 4] = ["?1", "?2", "?3", "?4"];
 
     fn literal(hex: &str) -> String {
         format!("x'{hex}'")
@@ -76,10 +76,8 @@ impl Dialect for Sqlite {
     /// Without the claim, the subquery gives a null, which the table does not accept.
     fn completion(table: &TableName, ttl: i64) -> String {
         format!(
-            r#"WITH wanted (id) AS (SELECT ?1)
-            REPLACE INTO "{table}" (id, value, expires_at)
-            SELECT id, (SELECT ?2 FROM "{table}" WHERE id = wanted.id
-                AND substr(value, 1, {HEAD_LENGTH}) = ?3), {NOW} + {ttl} FROM wanted"#
+            r#"REPLACE INTO "{table}" (id, value, expires_at) VALUES (?1, (SELECT ?4 FROM "{table}"
+            WHERE id = ?2 AND substr(value, 1, {HEAD_LENGTH}) = ?3), {NOW} + {ttl})"#
         )
     }
 

@@ -13,8 +13,8 @@ pub async fn order(
     let tx = client.transaction().await?;
     tx.execute("INSERT INTO orders (item) VALUES ($1)", &[&item]).await?;
     let done = completion.with(format!("ordered {item}").into_response()).await?;
-    let [id, value, claim] = done.parameters();
-    tx.execute(&tx.prepare_cached(done.statement()).await?, &[&id, &value, &claim]).await?;
+    let statement = tx.prepare_cached(done.statement()).await?;
+    tx.execute_raw(&statement, done.parameters()).await?;
     tx.commit().await?;
     Ok(done.into_response())
 }
