@@ -50,7 +50,7 @@ impl HttpSettings {
 
     /// A layer for one route is often built from the layer that skips that route.
     pub(crate) fn for_another_route(&self) -> Self {
-        Self { skipped_paths: Vec::new(), ..self.clone() }
+        Self { skip: None, skipped_paths: Vec::new(), ..self.clone() }
     }
 
     pub(crate) fn set_on_reject<B: SendBody>(
@@ -201,7 +201,8 @@ macro_rules! http_settings {
             self
         }
 
-        /// Lets the requests for which `skip` is true pass untouched.
+        /// Lets the requests for which `skip` returns true pass unguarded. `to_builder` does not
+        /// carry it over.
         pub fn skip(
             mut self,
             skip: impl Fn(&http::request::Parts) -> bool + Send + Sync + 'static,

@@ -33,8 +33,8 @@ impl OnceLayer {
     /// Starts from this layer's settings and store, for another route. The two share `drain`.
     ///
     /// The transactional mode carries over too, so call `non_transactional` for a route whose
-    /// effect is outside the database. The reconciler, `resumable` and `skip_path` do not carry
-    /// over, since they speak of this layer's own routes.
+    /// effect is outside the database. The reconciler, `resumable`, `skip` and `skip_path` do not
+    /// carry over, since they speak of this layer's own routes.
     pub fn to_builder(&self) -> OnceBuilder {
         let options = self.0.options.for_another_route();
         OnceBuilder { store: PhantomData, options, mistake: None }

@@ -98,8 +98,8 @@ async fn both_layers_compare_a_skipped_path_with_the_whole_path() {
 #[tokio::test]
 async fn a_layer_built_from_another_guards_the_paths_that_one_skips() {
     let (handler, stores) = (Handler::default(), Stores::memory());
-    let once = stores.once(0).skip_path("/orders").build().unwrap();
-    let lock = stores.lock(0).skip_path("/orders").build().unwrap();
+    let once = stores.once(0).skip_path("/orders").skip(|_| true).build().unwrap();
+    let lock = stores.lock(0).skip_path("/orders").skip(|_| true).build().unwrap();
     let nobody = order().without("x-user");
     let skipping = handler.router().layer(lock.clone()).layer(once.clone());
     assert_eq!(nobody.send(&skipping).await, "201 run 1");
