@@ -33,8 +33,9 @@ impl Attempt {
     /// the `Idempotency-Key` header, and with no such header it is new every time. A job's id
     /// depends only on its scope and key, so give another payload another key.
     ///
-    /// In the transactional mode, taking it pins the payload. After a rollback the key then runs
-    /// again only for the same request, since another request would get another id.
+    /// Taking it ties the key to this payload. If a status or a rollback then frees the key, only
+    /// the same request can use it again, because a changed request would get another id. So check
+    /// the request before you take the id.
     pub fn downstream_id(&self) -> String {
         self.0.note(Event::TookDownstreamId);
         self.0.lease.downstream.id()

@@ -73,6 +73,7 @@ pub(super) struct Conduct {
     pub(super) effect_began: bool,
     /// Another service may know the downstream id, which another payload would not share.
     pub(super) pins_payload: bool,
+    pub(super) took_downstream_id: bool,
     /// It has done something that can come with an effect.
     pub(super) has_acted: bool,
     /// The last thing that it did was to ask for a lock in vain.
@@ -240,8 +241,11 @@ impl Hold {
             Event::WorkIsUnderWay => return conduct.pins_payload = true,
             Event::WasRefusedLock => return conduct.was_refused_lock = true,
             Event::EffectBegins => conduct.effect_began = true,
-            // Only a transaction frees its key after the id may have been used.
-            Event::TookDownstreamId => conduct.pins_payload |= self.submit.transactional,
+            Event::TookDownstreamId => {
+                conduct.took_downstream_id = true;
+                // A rollback frees the key whatever the other service has done.
+                conduct.pins_payload |= self.submit.transactional;
+            }
             Event::RanUnderLock => conduct.was_refused_lock = false,
         }
         conduct.has_acted = true;

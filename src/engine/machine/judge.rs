@@ -57,6 +57,8 @@ impl Hold {
             return self.judge_lookup(ruling, answer);
         }
         self.conduct.effect_began |= is_stated && ruling == Unknown;
+        // A status alone does not show that the other service did nothing.
+        self.conduct.pins_payload |= self.conduct.took_downstream_id && !is_stated;
         let Conduct { is_covered, effect_began, has_acted, was_refused_lock, .. } = self.conduct;
 
         if self.has_begun_steps(terms) {

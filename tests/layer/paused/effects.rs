@@ -39,6 +39,25 @@ async fn after_an_effect_begins_only_a_stated_failure_frees_the_key() {
 }
 
 #[tokio::test]
+async fn a_status_after_the_downstream_id_frees_the_key_only_for_the_same_payload() {
+    for (orders, changed) in
+        [("404", "422 key-reused"), ("429", "422 key-reused"), ("404 failed", "201 run 2")]
+    {
+        let handler = Handler::default();
+        let app = Router::new().fallback(async move |attempt: Attempt, request: Request| {
+            attempt.downstream_id();
+            handler.handle(request).await
+        });
+        let app = app.layer(once().build().unwrap());
+        keyed().doing(orders).send(&app).await;
+        assert_eq!(keyed().json("{}").send(&app).await, changed, "after {orders}");
+
+        keyed().key("same").doing(orders).send(&app).await;
+        assert!(keyed().key("same").send(&app).await.summary().starts_with("201"));
+    }
+}
+
+#[tokio::test]
 async fn a_classifier_judges_a_status_so_it_frees_nothing_after_an_effect() {
     let layer = once().classify(|_| Some(Outcome::Failed)).build().unwrap();
     let app = with_effect(&Handler::default()).layer(layer);
