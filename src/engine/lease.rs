@@ -133,6 +133,7 @@ impl Lease {
         is_new
     }
 
+    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
     pub(super) fn lower(&self, signal: Signal) {
         self.signals.fetch_and(!(signal as u8), Ordering::AcqRel);
     }

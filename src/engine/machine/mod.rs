@@ -33,4 +33,6 @@ pub(crate) use self::restore::{
     Journaled, is_intact, is_restored_doubt, restore, without_response,
 };
 pub(crate) use self::settle::{Answer, Cookies, Ending, Keep, Purpose, Settled, Settlement};
-pub(crate) use self::steps::{MAX_STEP_NAME, Plan, StepRefusal, StepSpec};
+#[cfg(feature = "testing")]
+pub(crate) use self::steps::MAX_STEP_NAME;
+pub(crate) use self::steps::{Plan, StepRefusal, StepSpec};

@@ -6,7 +6,7 @@ use super::hold::{CurrentStep, Hold, Obstacle, Progress, Recovery, StepStage, Sw
 use super::meet::{Reason, Verdict, pause_between_checks};
 use crate::engine::terms::{Mode, Terms};
 use crate::format::{Notes, StepRecord, StepState};
-use crate::store::{Role, Write, millis};
+use crate::store::{Role, millis};
 
 pub(crate) const MAX_STEP_NAME: usize = 128;
 const AT_ONCE: Obstacle = Obstacle::Passing(Duration::ZERO);
@@ -198,7 +198,7 @@ impl Hold {
         terms: &Terms,
         name: &str,
         value: Vec<u8>,
-    ) -> (Write, bool) {
+    ) -> (crate::store::Write, bool) {
         let mut committed = self.clone();
         let is_kept = committed.finish_step(terms, name, Some(value));
         let write = committed.renew(terms).write;
@@ -319,7 +319,7 @@ impl Hold {
         is_in_doubt: bool,
         finished: Vec<(String, Vec<u8>)>,
         open: Option<String>,
-    ) -> Write {
+    ) -> crate::store::Write {
         let finished = finished.into_iter().map(|(name, value)| (name, StepState::Finished(value)));
         for (name, state) in finished.chain(open.map(|name| (name, StepState::Open))) {
             self.notes_mut().set_step(&name, state);
