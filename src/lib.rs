@@ -1,53 +1,62 @@
-//! Tower middleware that stops duplicate submits: the handler runs once, and every repeat gets its
-//! response. New users should start with the [`manual`].
+//! Tower middleware that stops duplicate submits. People double-click and clients retry, but your
+//! handler runs once. New users should start with the [`manual`].
+//!
+//! The layer needs a [`store`], where it remembers requests, and a [`Scope`], which says whose
+//! request it is:
 //!
 //! ```
 //! use axum::{Router, routing::post};
-//! use tower_once::{Identity, OnceLayer, Scope, store::MemoryStore};
+//! use tower_once::{OnceLayer, Scope, store::MemoryStore};
 //!
-//! /// Your authentication, outside the layer, puts this in the request's extensions.
+//! /// Your authentication middleware runs first, and puts this in the request's extensions.
 //! #[derive(Clone)]
 //! struct User(u64);
 //!
 //! let scope = Scope::extension(|user: &User| user.0);
-//! let once = OnceLayer::builder(MemoryStore::new(), scope).identity(Identity::Key).build()?;
-//! let app: Router = Router::new().route("/payments", post(async || "paid").route_layer(once));
+//! let once = OnceLayer::builder(MemoryStore::new(), scope).build()?;
+//! let app: Router = Router::new().route("/orders", post(async || "ordered").route_layer(once));
 //! # Ok::<(), tower_once::ConfigError>(())
 //! ```
 //!
-//! | To | Use |
+//! A double click on that route places one order. A retry with the same `Idempotency-Key` header gets
+//! the stored response.
+//!
+//! | To do this | Use |
 //! |---|---|
-//! | Run a request once, by its key, content or form token | [`OnceLayer`], set up by [`OnceBuilder`] |
-//! | Say whose request it is | [`Scope`] |
-//! | Say how a run ended | [`Outcome`], [`Attempt`] |
-//! | Finish a handler that has several effects | [`Steps`] |
-//! | Settle a submit that may have taken effect | [`reconcile`](OnceBuilder::reconcile), [`doubts`](OnceLayer::doubts) |
-//! | Let one request of a user in at a time | [`LockLayer`] |
-//! | Run a queue's message once | [`Jobs`] |
-//! | Keep the records | [`store`] |
-//! | Send keys and retry safely | [`client`] |
+//! | Run a request once, by its idempotency key, content or form token | [`OnceLayer`] and [`OnceBuilder`] |
+//! | Tell the layer whether a failed handler had an effect | [`Outcome`] and [`Attempt`] |
+//! | Commit the layer's record together with your rows | [The transactional mode](manual::sql) |
+//! | Resume a handler that has several effects | [`Steps`] |
+//! | Settle a request that may have taken effect | [`reconcile`](OnceBuilder::reconcile) and [`doubts`](OnceLayer::doubts) |
+//! | Run one request at a time for each user | [`LockLayer`] |
+//! | Handle a queue's message once | [`Jobs`] |
+//! | Send idempotency keys and retry safely | [`client`] |
+//!
+//! These pages call one thing that a user means to do a *submit*, however many times it is sent. The
+//! [glossary](manual::glossary) explains the other terms.
 //!
 //! # The promise
 //!
-//! 1. A submit that may have taken effect never runs again: not after a double click, a retry, a
-//!    disconnect, a slow handler, a panic or a crash, and not on another instance.
-//! 2. A submit that failed without effect can be retried.
-//! 3. When nobody can tell which, the client is told so, and an operator can settle it.
-//! 4. With the record in the handler's own SQL transaction, a retry is always safe: exactly once.
-//! 5. Tell the layer how to look an effect up, and doubt settles itself: each effect happens once, the
-//!    client that retries gets its answer, and nobody is paged.
+//! 1. A request that may have taken effect never runs again. This holds after a double click, a retry, a
+//!    disconnect, a slow handler, a panic or a crash, and across all your instances.
+//! 2. A request that failed with no effect can be retried.
+//! 3. If nobody can tell whether a request took effect, the client is told so, and an operator can
+//!    settle it.
+//! 4. If the layer's record is in the handler's own SQL transaction, a retry is always safe, and the
+//!    effect happens exactly once.
+//! 5. If you tell the layer how to look an effect up, it settles such cases by itself. Each effect
+//!    happens once, a client that retries gets its answer, and nobody is paged.
 //!
-//! It holds for as long as the store keeps the record. [Guarantees](manual::guarantees) gives its
-//! limits.
+//! The promise lasts as long as the store keeps its record of the request.
+//! [Guarantees](manual::guarantees) lists its limits.
 //!
 //! # Features
 //!
-//! `axum` and `redis` are on by default, and [Settings](manual::settings#cargo-features) lists the
-//! others.
+//! `axum` and `redis` are on by default. [Settings](manual::settings#cargo-features) lists the others.
 //!
-//! **A nested router hides its prefix**, so that `/a/pay` and `/b/pay` would be one record. The
-//! feature `axum` sees the whole path in axum 0.8. Anywhere else, set
-//! [`path_from`](OnceBuilder::path_from).
+//! A nested router removes its prefix from the path. With the feature `axum` and axum 0.8, the layer
+//! still sees the whole path. **With any other router, set [`path_from`](OnceBuilder::path_from)**, or
+//! `/a/pay` and `/b/pay` will look like the same route.
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod body;

@@ -6,10 +6,11 @@
 //! - [Take a payment](steps)
 //! - [Protect a form](forms)
 //! - [Consume a queue](jobs)
+//! - [Replace `@RepeatSubmit`](repeat_submit)
 //! - [Go to production](production)
 //!
 //! The other pages are for looking things up. [Choosing](choosing) says which mode fits a handler,
-//! and [Upgrading](upgrading) is for users of version 0.1.0.
+//! and the [glossary] explains the terms.
 
 #[cfg(all(doctest, feature = "axum"))]
 #[doc = include_str!("../README.md")]
@@ -50,6 +51,7 @@ pages! {
     clients: "clients.md",
     encryption: "encryption.md",
     forms: "forms.md",
+    glossary: "glossary.md",
     guarantees: "guarantees.md",
     http_contract: "http-contract.md",
     jobs: "jobs.md",
@@ -61,12 +63,13 @@ pages! {
     protocols: "protocols.md",
     redis: "redis.md",
     redis_failover: "redis-failover.md",
+    repeat_submit: "repeat-submit.md",
     routes: "routes.md",
     settings: "settings.md",
     sql: "sql.md",
     stacks: "stacks.md",
     steps: "steps.md",
+    stored_format: "stored-format.md",
     stores: "stores.md",
     testing: "testing.md",
-    upgrading: "upgrading.md",
 }

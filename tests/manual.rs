@@ -20,6 +20,10 @@ fn pages_and_readme() -> impl Iterator<Item = PathBuf> {
     pages().into_iter().chain(["README.md".into()])
 }
 
+fn all_markdown() -> impl Iterator<Item = PathBuf> {
+    pages_and_readme().chain(["CHANGELOG.md".into(), "CONTRIBUTING.md".into()])
+}
+
 fn without_code(text: &str) -> String {
     text.split("```").step_by(2).collect()
 }
@@ -63,7 +67,7 @@ fn every_page_is_in_the_readme_and_the_rustdoc() {
 #[test]
 fn every_link_works_in_the_repository() {
     let mut broken = Vec::new();
-    for page in pages_and_readme() {
+    for page in all_markdown() {
         let text = without_code(&read(&page));
         let labels = definitions(&text);
         let by_label = between(&text, "][", "]").map(|label| match labels.get(label) {
