@@ -30,6 +30,7 @@
 //! | Settle a request that may have taken effect | [`reconcile`](OnceBuilder::reconcile) and [`doubts`](OnceLayer::doubts) |
 //! | Run one request at a time for each user | [`LockLayer`] |
 //! | Handle a queue's message once | [`Jobs`] |
+//! | Let a client ask what became of its request | [`result_of`](manual::results) |
 //! | Send idempotency keys and retry safely | [`client`] |
 //!
 //! These pages call one thing that a user means to do a *submit*, however many times it is sent. The

@@ -64,6 +64,7 @@ pages! {
     redis: "redis.md",
     redis_failover: "redis-failover.md",
     repeat_submit: "repeat-submit.md",
+    results: "results.md",
     routes: "routes.md",
     settings: "settings.md",
     sql: "sql.md",
