@@ -100,3 +100,15 @@ async fn a_double_click_gets_the_cookies_of_its_own_run_once() {
         assert!(order().send(&app).await.cookies().is_empty());
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_with_a_key_gets_no_cookies_although_it_overlaps() {
+    let handler = Handler::default();
+    let app = handler.behind(once().wait(60 * SECOND));
+    let [first, retry] = [(); 2].map(|()| keyed().doing("hold cookies").spawn(&app));
+    sleep(SECOND).await;
+    handler.release();
+    assert_eq!(first.await.unwrap().cookies(), COOKIES);
+    let retry = retry.await.unwrap();
+    assert_eq!((&*retry.summary(), retry.cookies().len()), ("201 run 1 again", 0));
+}
