@@ -61,8 +61,8 @@ enum Visit {
     NoEffect,
     Failed,
     Left,
-    /// A retry or an operator was quicker.
-    SettledMeanwhile,
+    /// A retry, an operator or another sweep has settled it, or is running it now.
+    TakenMeanwhile,
 }
 
 #[derive(Default)]
@@ -190,10 +190,8 @@ impl Sweeper {
                 Ok(Ok(Finish::Freed)) => Visit::NoEffect,
                 Ok(Ok(Finish::InDoubt { .. })) => Visit::Failed,
                 Ok(Ok(Finish::Overruled(_))) => Visit::Left,
-                Ok(Err(Some(now))) if now == found.value || Unsettled::decode(&now).is_some() => {
-                    Visit::Left
-                }
-                Ok(Err(_)) => Visit::SettledMeanwhile,
+                Ok(Err(Some(now))) if now == found.value || is_in_doubt(&now) => Visit::Left,
+                Ok(Err(_)) => Visit::TakenMeanwhile,
                 Err(error) => {
                     tracing::warn!(record_id = %id, error = &error as &dyn Error, "cannot claim a doubt");
                     Visit::Failed
@@ -233,7 +231,7 @@ impl Tally {
         match visit {
             Visit::Done => return counts.done += 1,
             Visit::NoEffect => return counts.no_effect += 1,
-            Visit::SettledMeanwhile => return,
+            Visit::TakenMeanwhile => return,
             Visit::Failed => counts.failed += 1,
             Visit::Left => {}
         }
@@ -268,6 +266,10 @@ impl Tally {
             }
         }
     }
+}
+
+fn is_in_doubt(value: &[u8]) -> bool {
+    Unsettled::decode(value).is_some_and(|record| !record.is_pending)
 }
 
 fn why_no_reconciler(doubt: Option<&Unsettled>) -> Option<&'static str> {
