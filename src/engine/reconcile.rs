@@ -8,8 +8,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::context::Context;
 use super::lease::Lease;
-use super::machine::{Finding, Found, Report, Ruling};
+use super::machine::{Finding, Found, Report, ResolveError, Ruling};
 use super::run::{Finish, Interrupted, Run};
+use crate::format::Notes;
 use crate::{BoxError, telemetry};
 
 /// How often a lookup asks whether the process is shutting down.
@@ -53,12 +54,19 @@ pub(super) async fn reconcile(run: Run, reconciler: &Reconciler, doubt: Found) -
 fn report(lease: &Lease, finding: Finding) -> Result<Report, BoxError> {
     match finding {
         Finding::Done(answer) => return Ok(Report::done(answer)),
+        Finding::NoEffect if lease.ask(|hold, _| has_only_finished_steps(hold.notes())) => {
+            return Err(ResolveError::NoOpenStep.into());
+        }
         Finding::NoEffect => {}
         Finding::StepDone(name, value) => {
             lease.ask(|hold, terms| hold.finish_step_by_lookup(terms, &name, value))?;
         }
     }
     Ok(Report::stated(Ruling::NoEffect))
+}
+
+fn has_only_finished_steps(notes: &Notes<'_>) -> bool {
+    !notes.steps.is_empty() && notes.open_steps().next().is_none()
 }
 
 /// Completes, with the reason, when the lookup must be given up. Each step gets the time anew.
