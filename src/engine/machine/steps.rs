@@ -243,10 +243,10 @@ impl Hold {
         self.obstruct(Obstacle::Lasting);
     }
 
-    /// Keeps the run from going on, and lets an operator replace the step's value.
+    /// Keeps the run from going on. Another version may read the value, or an operator replace it.
     pub(crate) fn note_unreadable_step(&mut self, name: &str) {
         self.notes_mut().supplement.unreadable_step = Some(name.to_owned());
-        self.obstruct(Obstacle::Lasting);
+        self.obstruct(AT_ONCE);
     }
 
     /// Counts a step as met, and gives its state.
