@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
-use tower_once::testing::{TestAttempt, TestError, crashes};
-use tower_once::{BoxError, StepError, Steps};
+use tower_once::testing::{TestAttempt, TestDoubt, TestError, crashes};
+use tower_once::{BoxError, DoubtCause, StepError, Steps};
 
 /// Logs each call. Its mail knows an id again, and its charges do not.
 #[derive(Default)]
@@ -120,6 +120,91 @@ async fn a_handler_that_cannot_finish_is_told_why() {
         _ => Ok(7),
     });
     assert!(skipping.await[0].contains(r#"without meeting the recorded step "charge""#));
+}
+
+#[tokio::test]
+async fn a_check_that_refuses_the_handlers_own_retry_is_caught() {
+    const CONFLICT: u32 = 409;
+    let before_the_steps = faults(async |steps, bank| match bank.counts().0 {
+        0 => pay(steps, bank).await,
+        _ => Ok(CONFLICT),
+    });
+    let caught = before_the_steps.await;
+    assert_eq!(caught.len(), 6, "every crash after the charge: {caught:?}");
+    assert!(caught.iter().all(|fault| fault.contains(r#"recorded step "charge""#)), "{caught:?}");
+
+    let in_a_step = faults(async |steps, bank| {
+        let exists = async |_| Ok::<_, BoxError>(bank.counts().0 > 0);
+        if steps.step("exists").repeatable().run(exists).await? {
+            return Ok(CONFLICT);
+        }
+        pay(steps, bank).await
+    });
+    assert_eq!(in_a_step.await, [""; 0]);
+}
+
+/// How many crashes of [`pay`] the version `new` cannot finish. None may lead to a second charge.
+async fn stranded_by(new: impl AsyncFn(Steps, &Bank) -> Result<u32, StepError>) -> usize {
+    let mut stranded = 0;
+    for crash in crashes() {
+        let bank = Bank::default();
+        let run = crash.run_across_deploy(|it| pay(it.steps(), &bank), |it| new(it.steps(), &bank));
+        match run.await {
+            Ok(charge) => assert_eq!((charge.unwrap(), bank.counts().0), (7, 1), "after {crash}"),
+            Err(TestError::Unfinished { .. }) if bank.counts().0 <= 1 => stranded += 1,
+            Err(error) => panic!("{error}"),
+        }
+    }
+    stranded
+}
+
+#[tokio::test]
+async fn a_deploy_strands_submits_unless_it_declares_its_change() {
+    for (is_declared, stranded) in [(false, [7, 4]), (true, [0, 0])] {
+        let by_insert = stranded_by(async |steps, bank| {
+            let screen = steps.step("screen").repeatable();
+            let screen = if is_declared { screen.added() } else { screen };
+            screen.run(async |_| Ok::<_, BoxError>(())).await?;
+            pay(steps, bank).await
+        });
+        let by_removal = stranded_by(async |steps, bank| {
+            if is_declared {
+                steps.retire("mail");
+            }
+            steps.step("charge").check(|id| bank.find(id)).run(|id| bank.charge(id)).await
+        });
+        assert_eq!([by_insert.await, by_removal.await], stranded);
+    }
+}
+
+#[tokio::test]
+async fn a_doubt_has_the_chosen_request_or_job() {
+    let request = TestDoubt::request(http::Method::PUT, "/orders/7").key("a").label("ann");
+    let doubt = request.build().await.unwrap();
+    assert_eq!(
+        (doubt.method(), doubt.path(), doubt.key(), doubt.label(), doubt.cause()),
+        (Some("PUT"), Some("/orders/7"), Some("a"), Some("ann"), DoubtCause::LeaseLapsed)
+    );
+    let attempt = TestAttempt::new().key("a").build().await.unwrap();
+    assert_eq!(doubt.downstream_id(), Some(attempt.downstream_id()));
+    let bank = Bank::default();
+    assert!(pay(doubt.steps(), &bank).await.is_err());
+    assert_eq!(bank.counts(), (0, 0));
+
+    let job = TestDoubt::job().resumable().build().await.unwrap();
+    assert_eq!((job.method(), job.path(), job.downstream_id()), (None, None, None));
+    assert!(TestDoubt::job().open_step("").build().await.is_err());
+}
+
+#[tokio::test]
+async fn a_doubts_steps_find_what_an_attempt_with_its_key_did() {
+    let new = || TestDoubt::request("POST", "/payments").key("a");
+    for doubt in [new().resumable(), new().open_step("charge"), new().finished_step("charge", &7)] {
+        let (bank, attempt) = (Bank::default(), TestAttempt::new().key("a").build().await.unwrap());
+        bank.charge(attempt.steps().downstream_id("charge")).await.unwrap();
+        let steps = doubt.build().await.unwrap().steps();
+        assert_eq!((pay(steps, &bank).await.unwrap(), bank.counts()), (7, (1, 1)));
+    }
 }
 
 #[tokio::test]

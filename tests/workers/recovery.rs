@@ -23,6 +23,7 @@ on_servers!(
     a_redelivery_or_a_sweep_finds_the_effect,
     no_effect_runs_the_job_again,
     a_redelivery_resumes_the_steps,
+    step_done_lets_a_redelivery_do_the_rest,
     each_reconciler_gets_only_its_own_kind,
 );
 
@@ -234,4 +235,53 @@ async fn each_reconciler_gets_only_its_own_kind(store: AnyStore) {
     bank.deliver(&jobs, "m1", Line::LosesReply).await.unwrap_err();
     let sweep = once.sweep().await.unwrap();
     assert_eq!((sweep.found, sweep.done, sweep.left, calls.count()), (2, 1, 1, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_resumable_job_that_never_takes_its_steps_is_in_doubt() {
+    let (jobs, bank) = (builder(MemoryStore::new()).resumable().build().unwrap(), Bank::default());
+    for _ in 0..2 {
+        let error = bank.deliver(&jobs, "m1", Line::Sound).await.unwrap_err();
+        assert!(matches!(error, JobError::InDoubt { .. }) && !error.should_requeue(), "{error:?}");
+    }
+    assert_eq!(bank.asked.lock().len(), 1);
+    assert_eq!(doubts(&jobs).await[0].downstream_id().as_ref(), bank.paid.lock().first());
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_delivery_gets_the_same_value() {
+    let jobs = builder(MemoryStore::new()).build().unwrap();
+    for cents in 0..2000 {
+        let (key, price) = (cents.to_string(), f64::from(cents) / 100.0 * 1.1);
+        for replayed in [false, true] {
+            let job = async move |_| io::Result::Ok((price, Some(None::<u8>)));
+            let done = jobs.try_run("prices", &key, job).await.unwrap();
+            assert_eq!((done.value, done.replayed), ((price, None), replayed));
+        }
+    }
+    let runs = Runs::default();
+    for _ in 0..2 {
+        let runs = runs.clone();
+        let job = async move |_| io::Result::Ok((runs.add(), f64::INFINITY));
+        let error = jobs.try_run("prices", "infinite", job).await.unwrap_err();
+        assert!(matches!(error, JobError::Duplicate { .. }), "{error:?}");
+    }
+    assert_eq!(runs.count(), 1);
+}
+
+async fn step_done_lets_a_redelivery_do_the_rest(store: AnyStore) {
+    let (jobs, bank) = (builder(store).resumable().build().unwrap(), Bank::default());
+    let deliver = |line| {
+        let bank = bank.clone();
+        jobs.try_run("rides", "m1", async move |attempt: Attempt| -> Result<_, AnyFailure> {
+            let steps = attempt.steps();
+            let charge = steps.step("charge").run(|id| bank.pay(id, line)).await?;
+            Ok((charge, steps.step("tip").run(|id| bank.pay(id, line)).await?))
+        })
+    };
+    assert!(!deliver(Line::LosesReply).await.unwrap_err().should_requeue());
+    let doubt = doubts(&jobs).await.remove(0);
+    jobs.resolve_doubt(&doubt, Resolution::step_done("charge", 81)).await.unwrap();
+    assert_eq!(deliver(Line::Sound).await.unwrap().value, (81, 2));
+    assert_eq!(bank.asked.lock().len(), 2);
 }

@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use tower_once::store::{MemoryStore, Store};
 use tower_once::{Attempt, OnceBuilder, StepError, Steps};
 
-use super::steps::Ledger;
+use super::ledger::Ledger;
 use super::{DAY, listed, on, retry_after};
 use crate::faulty::{Fault, Faulty};
 use crate::kit::{Handler, Reply, SECOND, keyed};
@@ -138,6 +138,7 @@ async fn a_deploy_may_add_a_step_at_the_end_but_a_renamed_or_retyped_one_stops()
     for (work, fix) in [(renamed, "restore its name"), (retyped, "of another type")] {
         let (reply, error) = send(on(&store).resumable(), &ledger, work).await;
         assert!(reply == "500 in-doubt" && error.contains(fix), "{reply:?} {error}");
+        assert_eq!(retry_after(&reply), Some(1), "another version can finish it: {fix}");
         assert_eq!(listed(&on(&store).build().unwrap()).await[0].steps().finished(), ["a"]);
     }
     let replaced: Work = |s, l| {
@@ -217,4 +218,27 @@ async fn a_step_waits_for_its_write_and_a_success_for_its_own() {
         assert!(keyed().send(&app).await.summary().starts_with("200 paid"));
         assert_eq!(ledger.names(), "a");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_steps_at_once_before_any_effect_leave_the_key_free() {
+    let (store, ledger) = (MemoryStore::new(), Ledger::default());
+    let effects = ledger.clone();
+    let passes_the_error_on = async move |steps: Steps| {
+        tokio::try_join!(book(&steps, &effects, "a", ""), book(&steps, &effects, "b", "")).map(drop)
+    };
+    let once = on(&store).resumable().build().unwrap();
+    let app = Router::new().fallback(passes_the_error_on).layer(once.clone());
+    assert_eq!(keyed().send(&app).await, "500 misconfigured");
+
+    let ignores_it: Work = |s, l| {
+        Box::pin(
+            async move { tokio::join!(biased; book(&s, &l, "a", ""), book(&s, &l, "b", "")).1 },
+        )
+    };
+    let (reply, error) = send(on(&store).resumable(), &ledger, ignores_it).await;
+    assert!(reply == "500 misconfigured" && error.contains("one step at a time"), "{error}");
+    assert!(listed(&once).await.is_empty());
+    assert_eq!(keyed().json("{}").send(&ledger.app("a! b!", on(&store))).await, "200 paid");
+    assert_eq!(ledger.names(), "a b");
 }

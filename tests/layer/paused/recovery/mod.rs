@@ -1,10 +1,16 @@
 //! Doubts, the reconciler, the sweep and steps.
 
+mod deploys;
 mod doubts;
+mod ledger;
+mod log;
 mod misuse;
 mod reconciler;
+mod resolutions;
+mod snapshots;
 mod steps;
 mod sweep;
+mod values;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,61 +1,23 @@
 //! A handler of several effects, through errors and crashes.
 
-use std::io;
-use std::sync::Arc;
-
 use axum::Router;
 use axum::response::{IntoResponse, Response};
 use http::{HeaderMap, StatusCode};
-use parking_lot::Mutex;
 use tokio::time::sleep;
 use tower_once::store::MemoryStore;
 use tower_once::{
     BoxError, Doubt, DoubtCause, LockLayer, OnceBuilder, Resolution, StepError, Steps,
 };
 
+use super::ledger::{Ledger, is_refusal};
+use super::log::Log;
 use super::{GRACE, MOMENT, crash, listed, on, receipt, retry_after};
 use crate::faulty::Faulty;
 use crate::kit::{Handler, SECOND, keyed, order, users};
 
-/// Every effect that landed, with its id. Nothing here knows an id again.
-#[derive(Clone, Default)]
-pub(super) struct Ledger(Arc<Mutex<Vec<(&'static str, String)>>>);
-
 impl Ledger {
-    /// Obeys an order such as `charge-hangs-after`.
-    pub(super) async fn book(
-        &self,
-        name: &'static str,
-        id: String,
-        order: &str,
-    ) -> io::Result<usize> {
-        let obey = async |when: &str| match order
-            .strip_prefix(name)
-            .and_then(|rest| rest.strip_suffix(when))
-        {
-            Some("-hangs") => std::future::pending().await,
-            Some("-fails") => Err(io::ErrorKind::TimedOut.into()),
-            Some("-is-refused") => Err(io::Error::from(io::ErrorKind::ConnectionRefused)),
-            Some("-panics") => panic!("as the test asked"),
-            _ => Ok(()),
-        };
-        obey("-before").await?;
-        self.0.lock().push((name, id));
-        let number = self.0.lock().len();
-        obey("-after").await.map(|()| number)
-    }
-
-    async fn find(&self, id: String) -> io::Result<Option<usize>> {
-        Ok(self.0.lock().iter().position(|(_, booked)| *booked == id).map(|index| index + 1))
-    }
-
-    pub(super) fn names(&self) -> String {
-        self.0.lock().iter().map(|(name, _)| *name).collect::<Vec<_>>().join(" ")
-    }
-
     async fn pay(&self, steps: &Steps, order: &str) -> Result<String, StepError> {
-        let refused = |error: &io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
-        let reserve = steps.step("reserve").no_effect_if(refused);
+        let reserve = steps.step("reserve").no_effect_if(is_refusal);
         let seat = reserve.run(|id| self.book("reserve", id, order)).await?;
         let charge = steps.step("charge").check(|id| self.find(id));
         let charge = charge.run(|id| self.book("charge", id, order)).await?;
@@ -96,8 +58,7 @@ async fn a_step_costs_two_writes_and_has_an_id_of_its_own() {
     assert_eq!(store.calls().len(), 2 + 3 * 2);
     assert_eq!(keyed().send(&app).await, "200 seat 1 charge 2 again");
     order().key("other").send(&app).await;
-    let ids: std::collections::HashSet<_> =
-        ledger.0.lock().iter().map(|(_, id)| id.clone()).collect();
+    let ids: std::collections::HashSet<_> = ledger.ids().into_iter().collect();
     assert_eq!(ids.len(), 6);
     for submit in [order(), order().to("DELETE", "/orders/7")] {
         assert_eq!(submit.send(&app).await, "400 key-missing");
@@ -134,7 +95,7 @@ async fn each_kind_of_step_recovers_in_its_own_way() {
             sleep(GRACE).await;
             assert_eq!(keyed().send(&app).await, later, "{order}");
             assert_eq!(ledger.names(), booked, "{order}");
-            let entries = ledger.0.lock();
+            let entries = ledger.ids();
             assert!(entries.len() < 4 || entries[2] == entries[3]);
         }
     }
@@ -203,7 +164,7 @@ async fn a_crash_before_any_step_is_resumed() {
 
 #[tokio::test(start_paused = true)]
 async fn a_resumable_route_that_never_takes_its_steps_is_in_doubt() {
-    let handler = Handler::default();
+    let (handler, log) = (Handler::default(), Log::start());
     let once = on(&MemoryStore::new()).resumable().build().unwrap();
     let app = handler.router().layer(once.clone());
     for (orders, first, retry) in [
@@ -215,6 +176,7 @@ async fn a_resumable_route_that_never_takes_its_steps_is_in_doubt() {
         let reply = order().key(orders).send(&app).await;
         assert_eq!((&*reply.summary(), retry_after(&reply)), (retry, None));
     }
+    log.assert_line(&["ERROR", "without taking its `Steps`", "put its effects in steps"]);
     assert_eq!(order().send(&handler.behind(once.to_builder())).await, "201 run 4");
 }
 
@@ -285,5 +247,52 @@ async fn the_sweep_finishes_or_undoes_a_submit_once_its_client_is_away() {
         }
         assert_eq!(keyed().send(&app).await, answer);
         assert_eq!(ledger.names(), booked);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lock_that_is_refused_after_a_step_leaves_the_submit_to_be_resumed() {
+    let (store, ledger, holder) = (MemoryStore::new(), Ledger::default(), Handler::default());
+    let lock = LockLayer::builder(store.clone(), users()).build().unwrap();
+    let held = order().doing("hold").spawn(&holder.router().layer(lock.clone()));
+    holder.has_started(1).await;
+    let effects = ledger.clone();
+    let handler = async move |steps: Steps| {
+        effects.follow(&steps, "charge!", "").await?;
+        Ok::<_, StepError>(match lock.run("ann", |_| effects.follow(&steps, "book!", "")).await {
+            Ok(booked) => booked.map(|()| StatusCode::CREATED)?,
+            Err(_) => StatusCode::CONFLICT,
+        })
+    };
+    let app = Router::new().fallback(handler).layer(on(&store).resumable().build().unwrap());
+    for _ in 0..2 {
+        let reply = keyed().send(&app).await;
+        assert_eq!((&*reply.summary(), retry_after(&reply)), ("500 in-doubt", Some(1)));
+    }
+    holder.release();
+    held.await.unwrap();
+    assert_eq!(keyed().send(&app).await, "201 ");
+    assert_eq!(ledger.names(), "charge book");
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_step_has_a_span_inside_that_of_its_request() {
+    let log = Log::start();
+    let handler = async |steps: Steps| {
+        for name in ["charge", "mail"] {
+            let call = async |_| {
+                sleep(SECOND).await;
+                tracing::info!("the {name} has answered");
+                std::io::Result::Ok(())
+            };
+            steps.step(name).run(call).await?;
+        }
+        Ok::<_, StepError>(())
+    };
+    let once = on(&MemoryStore::new()).resumable().build().unwrap();
+    assert_eq!(keyed().send(&Router::new().fallback(handler).layer(once)).await, "200 ");
+    for name in ["charge", "mail"] {
+        let span = format!(r#"}}:tower_once_step{{step="{name}"}}: "#);
+        log.assert_line(&["record_id=", &span, &format!("the {name} has answered")]);
     }
 }
