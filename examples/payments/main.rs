@@ -26,6 +26,8 @@ mod process;
 mod provider;
 mod settings;
 #[cfg(test)]
+mod snapshot_tests;
+#[cfg(test)]
 mod tests;
 
 use std::env;

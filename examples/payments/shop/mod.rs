@@ -1,9 +1,9 @@
 //! The shop's server: its layer, its one route, and its sweep.
 
 mod handler;
-mod on_redis;
-mod reconciler;
-mod rows;
+pub mod on_redis;
+pub mod reconciler;
+pub mod rows;
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;

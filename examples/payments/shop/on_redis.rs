@@ -3,7 +3,7 @@
 
 use axum::extract::State;
 use axum::{Extension, Json};
-use tower_once::{StepError, Steps};
+use tower_once::{BoxError, StepError, Steps};
 
 use super::rows::Rows;
 use crate::api::{Ask, Charge, Order, Payment};
@@ -27,13 +27,27 @@ pub async fn finish(
     bank: &Provider,
     order: Order,
 ) -> Result<Payment, StepError> {
-    let step = steps.step("charge").check(|id| bank.find_charge(id));
+    let step = steps.step("charge").check(|id| find_or_stop(rows, &order, bank.find_charge(id)));
     let Charge::Paid(charge) = step.run(|id| bank.charge(id, &order)).await? else {
         steps.step("release").repeatable().run(|_| rows.release(&order)).await?;
         return Ok(Payment::Declined(order));
     };
-    let step = steps.step("book").check(|id| rows.find_booking(id));
-    step.run(|id| rows.book(id, &order, &charge)).await?;
+    let step = steps.step("book").check(|id| find_or_stop(rows, &order, rows.find_booking(id)));
+    step.run(async |id| Ok(rows.book(id, &order, &charge).await?)).await?;
     steps.step("receipt").repeatable().run(|id| bank.send_receipt(id, &order)).await?;
     Ok(Payment::Paid(order))
+}
+
+/// Redis can forget that the reconciler cancelled an order, but the row does not. The error keeps
+/// a retry from charging or booking that order, and leaves it to the reconciler.
+async fn find_or_stop<T>(
+    rows: &Rows,
+    order: &Order,
+    lookup: impl Future<Output = Result<Option<T>, impl Into<BoxError>>>,
+) -> Result<Option<T>, BoxError> {
+    let found = lookup.await.map_err(Into::into)?;
+    if found.is_none() && rows.is_released(order).await? {
+        return Err("the order was cancelled".into());
+    }
+    Ok(found)
 }

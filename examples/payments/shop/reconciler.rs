@@ -23,18 +23,11 @@ impl Reconciler {
             return Err("not a payment".into());
         }
         let steps = doubt.steps();
-        let Some(order) = steps.get::<Order>("reserve")? else {
-            // Nothing was charged. On Redis the open step may have left its row.
-            self.rows.delete_order(steps.downstream_id("reserve")).await?;
-            return Ok(Resolution::NoEffect);
-        };
+        // The row is written before any charge, so with no row nothing has happened.
+        let Some(order) = self.order(&steps).await? else { return Ok(Resolution::NoEffect) };
 
-        // This can crash too, so once it has set out on one way, it keeps to that.
-        let begun = [steps.finished(), Vec::from_iter(steps.open())].concat();
-        let has_begun = |names: [&str; 2]| begun.iter().any(|name| names.contains(&name.as_str()));
         let age = doubt.started_at().and_then(|at| at.elapsed().ok()).unwrap_or_default();
-        let is_late = age >= self.finish_within && !has_begun(["book", "release"]);
-        let payment = if is_late || has_begun(["refund", "cancel"]) {
+        let payment = if self.must_undo(&steps, &order, age).await? {
             self.undo(&steps, order).await?
         } else if self.is_on_redis {
             on_redis::finish(&steps, &self.rows, &self.provider, order).await?
@@ -44,15 +37,45 @@ impl Reconciler {
         Ok(Resolution::Done(payment.response()))
     }
 
+    /// A step that is not recorded may still have run, since Redis can go back to a snapshot.
+    async fn order(&self, steps: &Steps) -> Result<Option<Order>, BoxError> {
+        if let Some(order) = steps.get("reserve")? {
+            return Ok(Some(order));
+        }
+        let Some(order) = self.rows.find_order(steps.downstream_id("reserve")).await? else {
+            return Ok(None);
+        };
+        // Records the row that was found as the step's value.
+        let step = steps.step("reserve").repeatable();
+        Ok(Some(step.run(async |_| Ok::<_, BoxError>(order)).await?))
+    }
+
+    /// A reconciler can crash too, so a payment that has begun to end one way must end that way.
+    /// The steps say which way that is, and the rows say so if Redis has forgotten the steps.
+    async fn must_undo(&self, steps: &Steps, order: &Order, age: Duration) -> sqlx::Result<bool> {
+        let begun = [steps.finished(), Vec::from_iter(steps.open())].concat();
+        let has_begun = |name| begun.iter().any(|step| step == name);
+        if has_begun("book") || has_begun("release") {
+            return Ok(false);
+        }
+        if has_begun("cancel") || self.rows.is_released(order).await? {
+            return Ok(true);
+        }
+        let is_booked = self.rows.find_booking(steps.downstream_id("book")).await?.is_some();
+        Ok(!is_booked && age >= self.finish_within)
+    }
+
     async fn undo(&self, steps: &Steps, order: Order) -> Result<Payment, StepError> {
         let bank = &self.provider;
         // Finds a charge that was made, and makes none.
         let step = steps.step("charge").check(|id| bank.find_charge(id));
-        if let Charge::Paid(charge) = step.run(async |_| Ok(Charge::NotMade)).await? {
+        let charge = step.run(async |_| Ok(Charge::NotMade)).await?;
+        // The row changes before the refund, so that a refunded order can never be booked.
+        steps.step("cancel").repeatable().run(|_| self.rows.release(&order)).await?;
+        if let Charge::Paid(charge) = charge {
             let step = steps.step("refund").check(|id| bank.find_refund(id));
             step.run(|id| bank.refund(id, &charge)).await?;
         }
-        steps.step("cancel").repeatable().run(|_| self.rows.release(&order)).await?;
         Ok(Payment::Cancelled(order))
     }
 }

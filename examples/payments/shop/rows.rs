@@ -70,9 +70,9 @@ impl Rows {
         Ok(select.bind(id).fetch_optional(&self.0).await?.map(drop))
     }
 
-    pub async fn delete_order(&self, id: String) -> sqlx::Result<()> {
-        let delete = query(sql("DELETE FROM payment_orders WHERE id = ?"));
-        delete.bind(id).execute(&self.0).await.map(drop)
+    pub async fn is_released(&self, order: &Order) -> sqlx::Result<bool> {
+        let select = query(sql("SELECT 1 FROM payment_orders WHERE id = ? AND state = 'released'"));
+        Ok(select.bind(&order.id).fetch_optional(&self.0).await?.is_some())
     }
 
     pub async fn count(&self, customer: i64) -> sqlx::Result<RowCounts> {
