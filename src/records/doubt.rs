@@ -10,7 +10,9 @@ use serde::ser::{Serialize, SerializeStruct, Serializer};
 use crate::engine::{Context, Downstream, Found};
 use crate::format::{StepState, Unsettled};
 use crate::store::millis;
-use crate::{RecordId, Steps};
+use crate::{RecordId, Steps, digest};
+
+const REVISION_LENGTH: usize = 6;
 
 /// A submit that may have taken effect, from [`doubts`](crate::OnceLayer::doubts) or given to a
 /// [reconciler](crate::OnceBuilder::reconcile).
@@ -28,8 +30,20 @@ pub struct Doubt {
     started_at: Option<SystemTime>,
     cause: DoubtCause,
     time_left: Duration,
+    terms: Option<RecordedTerms>,
     steps: Steps,
     seen: Seen,
+}
+
+/// The settings under which the submit ran, which may differ from those of whoever reads it.
+#[derive(Clone, Debug)]
+struct RecordedTerms {
+    namespace: String,
+    reconciler: Option<String>,
+    is_resumable: bool,
+    is_keyless: bool,
+    retention: Duration,
+    grace_left: Duration,
 }
 
 /// The value as it was read, which can hold steps' values and so is never shown.
@@ -66,6 +80,14 @@ impl Doubt {
         let downstream = Downstream::of_doubt(record_id, submit, &notes);
         // No step uses this id, so a lookup by it would find nothing and say "no effect".
         let has_id = is_described && !notes.resumable && !notes.has_begun;
+        let terms = is_described.then(|| RecordedTerms {
+            namespace: notes.namespace.to_string(),
+            reconciler: notes.reconciler.as_deref().map(str::to_owned),
+            is_resumable: notes.resumable,
+            is_keyless: notes.by_content,
+            retention: Duration::from_millis(notes.retention_ms),
+            grace_left: notes.grace_left(found.idle()),
+        });
         let description = notes.description;
         let started = Duration::from_millis(description.started_at_ms);
         Self {
@@ -78,6 +100,7 @@ impl Doubt {
             started_at: SystemTime::UNIX_EPOCH.checked_add(started).filter(|_| is_described),
             cause,
             time_left: found.time_left.unwrap_or_default(),
+            terms,
             steps: context
                 .and_then(|context| Steps::held(downstream, context))
                 .unwrap_or_else(|| Steps::read(downstream, notes.steps)),
@@ -134,6 +157,70 @@ impl Doubt {
     /// How much longer the store kept the record, when it was read. Then a retry runs again.
     pub fn time_left(&self) -> Duration {
         self.time_left
+    }
+
+    /// How much longer the run's effect could still land, when the record was read. Look the effect
+    /// up only once this is zero. It follows the [`grace`](crate::OnceBuilder::grace) in the record.
+    pub fn grace_left(&self) -> Option<Duration> {
+        Some(self.terms.as_ref()?.grace_left)
+    }
+
+    /// How long the record will be kept once it is done.
+    pub fn retention(&self) -> Option<Duration> {
+        Some(self.terms.as_ref()?.retention)
+    }
+
+    /// The [`namespace`](crate::OnceBuilder::namespace) in which the submit ran.
+    pub fn namespace(&self) -> Option<&str> {
+        Some(&self.terms.as_ref()?.namespace)
+    }
+
+    /// The name of the only [reconciler](crate::OnceBuilder::reconcile) that may be asked about
+    /// this doubt. There is none if the layer had none, or if the request [had no key](Self::is_keyless).
+    pub fn reconciler(&self) -> Option<&str> {
+        self.terms.as_ref()?.reconciler.as_deref()
+    }
+
+    /// Whether the submit ran under a [`resumable`](crate::OnceBuilder::resumable) layer, so that a
+    /// retry can carry on with its steps.
+    pub fn is_resumable(&self) -> bool {
+        self.terms.as_ref().is_some_and(|terms| terms.is_resumable)
+    }
+
+    /// Whether the request had no key or token, and was identified by its content.
+    pub fn is_keyless(&self) -> bool {
+        self.terms.as_ref().is_some_and(|terms| terms.is_keyless)
+    }
+
+    /// Whether the record is known to be a job's. Settle such a doubt through [`Jobs`](crate::Jobs),
+    /// and a doubt with a [`method`](Self::method) through a layer.
+    pub fn is_job(&self) -> bool {
+        self.terms.is_some() && self.method.is_none()
+    }
+
+    /// A short text that changes when another run begins, or when a step opens or finishes.
+    ///
+    /// An admin page cannot keep a `Doubt` between showing it and settling it. Put the revision in
+    /// the form, and compare it with the revision of the doubt that you read when the form returns.
+    ///
+    /// ```
+    /// # use tower_once::{BoxError, OnceLayer, RecordId, Resolution};
+    /// async fn free(once: &OnceLayer, id: RecordId, shown: &str) -> Result<(), BoxError> {
+    ///     let doubt = once.inspect(&id).await?.doubt.filter(|doubt| doubt.revision() == shown);
+    ///     let doubt = doubt.ok_or("the record has changed, so look at it again")?;
+    ///     Ok(once.resolve_doubt(&doubt, Resolution::NoEffect).await?)
+    /// }
+    /// ```
+    pub fn revision(&self) -> String {
+        let Some(doubt) = Unsettled::decode(self.seen()) else {
+            return hex::encode(&digest::of_fields([&self.seen()[..]])[..REVISION_LENGTH]);
+        };
+        // Step values are left out, so that the revision cannot confirm a guess at one.
+        let steps = doubt.notes.iter().flat_map(|notes| &notes.steps).flat_map(|step| {
+            [step.name.as_bytes(), if step.state == StepState::Open { b"o" } else { b"f" }]
+        });
+        let run = doubt.last_run();
+        hex::encode(&digest::of_fields([&run[..]].into_iter().chain(steps))[..REVISION_LENGTH])
     }
 
     /// The submit's steps. In a resumable layer's reconciler they run under its lease, so it can

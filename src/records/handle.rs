@@ -1,10 +1,11 @@
 //! What is done to records from outside a run.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::StatusCode;
+use http::{Response, StatusCode};
 
 use super::doubt::Doubt;
 use super::listing::Doubts;
@@ -21,7 +22,7 @@ use crate::{RecordId, telemetry};
 const MAX_ERASE_TRIES: usize = 4;
 
 /// A record as [`OnceLayer::inspect`](crate::OnceLayer::inspect) found it.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct Inspection {
     /// Where it is in its life.
@@ -32,6 +33,33 @@ pub struct Inspection {
     pub status: Option<StatusCode>,
     /// The doubt to give to [`resolve_doubt`](crate::OnceLayer::resolve_doubt), if it is in doubt.
     pub doubt: Option<Doubt>,
+    pub(crate) answer: Bytes,
+}
+
+impl Inspection {
+    /// The stored response, without its trailers. A job's value is the body, as JSON.
+    ///
+    /// There is none unless the record is done, nor if the response was erased or never stored.
+    /// It is one user's data, so take care where you show it.
+    pub fn response(&self) -> Option<Response<Bytes>> {
+        let Stored { status, content } = Stored::decode(&self.answer)?;
+        let content = content?;
+        let mut response = Response::new(content.body);
+        (*response.status_mut(), *response.headers_mut()) = (status, content.headers);
+        Some(response)
+    }
+}
+
+/// Leaves the response out, since this may be logged.
+impl fmt::Debug for Inspection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Inspection")
+            .field("state", &self.state)
+            .field("time_left", &self.time_left)
+            .field("status", &self.status)
+            .field("doubt", &self.doubt)
+            .finish_non_exhaustive()
+    }
 }
 
 /// A record's response could not be erased.
@@ -80,14 +108,15 @@ impl Records {
 
     pub(crate) async fn inspect(&self, id: RecordId) -> Result<Inspection, StoreError> {
         let Some(Reading { found, state, answer }) = self.read(id).await? else {
-            let (state, time_left) = (RecordState::Absent, Duration::ZERO);
-            return Ok(Inspection { state, time_left, status: None, doubt: None });
+            let (state, time_left, answer) = (RecordState::Absent, Duration::ZERO, Bytes::new());
+            return Ok(Inspection { state, time_left, status: None, doubt: None, answer });
         };
         Ok(Inspection {
             state,
             time_left: found.time_left.unwrap_or_default(),
             status: Stored::decode(&answer).map(|stored| stored.status),
             doubt: (state == RecordState::InDoubt).then(|| Doubt::new(id, &found, None)),
+            answer,
         })
     }
 
