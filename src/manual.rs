@@ -49,6 +49,7 @@ pages! {
     architecture: "architecture.md",
     choosing: "choosing.md",
     clients: "clients.md",
+    command: "command.md",
     encryption: "encryption.md",
     forms: "forms.md",
     glossary: "glossary.md",
