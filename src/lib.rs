@@ -25,7 +25,7 @@
 //! |---|---|
 //! | Run a request once, by its idempotency key, content or form token | [`OnceLayer`] and [`OnceBuilder`] |
 //! | Tell the layer whether a failed handler had an effect | [`Outcome`] and [`Attempt`] |
-//! | Commit the layer's record together with your rows | [The transactional mode](manual::sql) |
+//! | Commit the layer's record together with your rows | [`Tx` or `Completion`](manual::sql) |
 //! | Resume a handler that has several effects | [`Steps`] |
 //! | Settle a request that may have taken effect | [`reconcile`](OnceBuilder::reconcile) and [`doubts`](OnceLayer::doubts) |
 //! | Run one request at a time for each user | [`LockLayer`] |
