@@ -23,7 +23,11 @@ async fn deploy(place: &Place, old: Setup) -> (Instance, Instance) {
 /// key, and in the notes of a run that has not ended. It has no cause to elsewhere.
 fn old_instance_may_refuse(target: Target, state: State) -> bool {
     let has_ended = matches!(state, State::Done | State::StatusOnly | State::Free | State::Issued);
-    target.route != "lock" && (target.extra.is_some() || target.route == "keyless" || !has_ended)
+    // A double click is told by the age of a done record, which such a request stores for that.
+    let is_done = matches!(state, State::Done | State::StatusOnly);
+    let has_age = is_done && matches!(target.route, "content" | "token");
+    let stores_more = target.extra.is_some() || target.route == "keyless" || has_age;
+    target.route != "lock" && (stores_more || !has_ended)
 }
 
 pub async fn a_new_instance_takes_up_what_an_old_one_left(place: &Place) {
