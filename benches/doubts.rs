@@ -43,19 +43,26 @@ fn main() {
 }
 
 fn redis(runtime: &Runtime) {
-    const COPY: &str = "local value = redis.call('GET', redis.call('RANDOMKEY'))
+    const COPY: &str = "local value = redis.call('GET', KEYS[1])
         for n = ARGV[1], ARGV[1] + 9999 do
           local hex = redis.sha1hex(n)
           redis.call('SET', 'once:' .. hex .. hex:sub(1, 24), value, 'EX', 3600)
         end";
+    const CLEAR: &str =
+        "for _, key in ipairs(redis.call('KEYS', ARGV[1])) do redis.call('DEL', key) end";
+    let pattern = format!("once:{}", "[0-9a-f]".repeat(64));
     let server = runtime.block_on(testbed::Redis::start());
-    let store = runtime.block_on(RedisStore::connect(server.url())).unwrap();
-    let clear = async || drop(server.run(&["FLUSHALL"]).await);
+    // A journal would write back what `clear` removes.
+    let store = RedisStore::builder().journal_bytes(0).connect(server.url());
+    let store = runtime.block_on(store).unwrap();
+    // The store holds new claims for a moment after it notices a flush, so its canary stays.
+    let clear = async || drop(server.run(&["EVAL", CLEAR, "0", &pattern]).await);
     measure(runtime, store, clear, async |count| {
+        let record = server.run(&["KEYS", &pattern]).await;
         for first in (0..count).step_by(10_000) {
-            server.run(&["EVAL", COPY, "0", &first.to_string()]).await;
+            server.run(&["EVAL", COPY, "1", record.trim(), &first.to_string()]).await;
         }
-        server.run(&["DBSIZE"]).await.parse().unwrap()
+        server.records().await.try_into().unwrap()
     });
 }
 

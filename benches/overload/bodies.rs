@@ -146,14 +146,14 @@ pub async fn multipart_header(is_layered: bool) -> String {
     body.push_str("--X\r\nContent-Disposition: form-data; name=f");
     body.extend(std::iter::repeat_n(";a=b", 500_000));
     body.push_str("\r\n\r\nx\r\n--X--\r\n");
-    let mut submit = async |body: &str| {
+    let mut submit = async |body: &str, status: u16| {
         let kind = "multipart/form-data; boundary=X";
         client.send("/upload", kind, body.len(), body.as_bytes()).await.unwrap();
-        assert_eq!(client.receive().await.unwrap(), 200);
+        assert_eq!(client.receive().await.unwrap(), status);
         peak_mib()
     };
-    let before = submit("--X--\r\n").await;
-    let added = submit(&body).await - before;
+    let before = submit("--X--\r\n", 200).await;
+    let added = submit(&body, if is_layered { 400 } else { 200 }).await - before;
     let ratio = added * f64::from(1 << 20) / body.len() as f64;
     format!("{added:.1} MiB more resident, which is {ratio:.1} times the body")
 }
