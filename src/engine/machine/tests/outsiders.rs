@@ -17,13 +17,14 @@ pub(super) struct Operator {
     books: Books,
 }
 
+/// What the provider's books show to have landed.
 #[derive(Clone, Copy, PartialEq, Hash)]
 pub(super) enum Books {
-    AllLanded,
+    Everything,
     /// The open step has taken these effects.
-    StepLanded(&'static str, u8),
+    OpenStep(&'static str, u8),
     /// It speaks of the open step, if there are steps.
-    NothingLanded,
+    Nothing,
 }
 
 impl Turn<'_> {
@@ -31,15 +32,15 @@ impl Turn<'_> {
         let (landed, open) = (self.world.landed, notes.open_steps().last());
         let landed_step = |op: &Op| match *op {
             Op::Step(name, effects, _) if Some(name) == open && landed & effects != 0 => {
-                Some(Books::StepLanded(name, effects))
+                Some(Books::OpenStep(name, effects))
             }
             _ => None,
         };
         if landed == self.scenario.effects {
-            return Books::AllLanded;
+            return Books::Everything;
         }
         let mut ops = self.scenario.instances.iter().flat_map(|instance| instance.handler);
-        ops.find_map(landed_step).unwrap_or(Books::NothingLanded)
+        ops.find_map(landed_step).unwrap_or(Books::Nothing)
     }
 
     /// Does as the manual says: makes sure that the run is over, waits for the grace, and looks.
@@ -56,9 +57,9 @@ impl Turn<'_> {
             return;
         }
         let mut books = self.look_up(&notes_in(&found.value).unwrap_or_default());
-        if self.scenario.is_operator_wrong && books != Books::NothingLanded {
+        if self.scenario.is_operator_wrong && books != Books::Nothing {
             self.note("wrongly resolved");
-            (books, self.world.has_forgotten) = (Books::NothingLanded, true);
+            (books, self.world.has_forgotten) = (Books::Nothing, true);
         }
         self.world.has_operated = true;
         self.world.actors.push(Actor::Operating(Operator { seen: found.value, books }));
@@ -71,11 +72,11 @@ impl Turn<'_> {
             return self.note("finding out of date");
         }
         let (finding, event) = match operator.books {
-            Books::AllLanded => (Finding::Done(answer(self.scenario.effects)), "resolved as done"),
-            Books::StepLanded(name, effects) => {
+            Books::Everything => (Finding::Done(answer(self.scenario.effects)), "resolved as done"),
+            Books::OpenStep(name, effects) => {
                 (Finding::StepDone(name.to_owned(), vec![effects]), "step resolved as done")
             }
-            Books::NothingLanded => (Finding::NoEffect, "resolved as no effect"),
+            Books::Nothing => (Finding::NoEffect, "resolved as no effect"),
         };
         let owner = [self.world.owners + 1; 16];
         match resolve(terms, SUBMIT, &found, &operator.seen, owner, finding) {

@@ -237,23 +237,23 @@ impl Turn<'_> {
     fn conclude_lookup(&mut self, run: &mut ModelRun, terms: &Terms, stop: &Stop) -> Ruling {
         let (instance, all) = (&self.scenario.instances[run.instance], self.scenario.effects);
         let books = match stop {
-            Stop::Answers if instance.handler.is_empty() => Books::NothingLanded,
-            Stop::Answers if run.known == all => Books::AllLanded,
+            Stop::Answers if instance.handler.is_empty() => Books::Nothing,
+            Stop::Answers if run.known == all => Books::Everything,
             Stop::Answers if instance.reconciler.is_empty() && !self.fault("lookup fails") => {
                 self.look_up(run.hold.notes())
             }
             _ => return Ruling::Unknown,
         };
         match books {
-            Books::AllLanded => {
+            Books::Everything => {
                 run.known = all;
                 return Ruling::TookEffect;
             }
-            Books::StepLanded(name, effects) => {
+            Books::OpenStep(name, effects) => {
                 let finished = run.hold.finish_step_by_lookup(terms, name, vec![effects]);
                 self.require(finished.is_ok(), "a finding from the books is taken");
             }
-            Books::NothingLanded => {}
+            Books::Nothing => {}
         }
         Ruling::NoEffect
     }
