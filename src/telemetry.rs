@@ -1,8 +1,8 @@
 //! Spans and metrics. Every label comes from a fixed set.
 
-use tracing::{Level, Span, field};
+use std::fmt::Display;
 
-use crate::RecordId;
+use tracing::{Level, Span, field};
 
 #[cfg(feature = "metrics")]
 const DECISIONS: &str = "tower_once_decisions_total";
@@ -54,8 +54,8 @@ impl Trace {
         }
     }
 
-    pub(crate) fn identified(&self, id: RecordId) {
-        self.span.record("record_id", field::display(id));
+    pub(crate) fn identified(&self, record_id: impl Display) {
+        self.span.record("record_id", field::display(record_id));
     }
 
     pub(crate) fn decided(&self, decision: &'static str) {
