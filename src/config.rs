@@ -19,9 +19,8 @@ use crate::{
 /// snake case. Numbers and booleans may be text too, as environment variables give them.
 /// `skip_path` and `compare_header` are lists, which add to those in the code.
 ///
-/// An unknown or bad setting is an error that names it. `transactional`, `resumable` and
-/// `protocol` are not among them: they are promises about a handler's code, so only code can
-/// make them.
+/// An unknown or bad setting is an error that names it. `transactional`, `resumable` and `protocol`
+/// cannot be set here, because they depend on how the handler is written.
 ///
 /// ```
 /// use tower_once::{OnceConfig, OnceLayer, Scope, store::MemoryStore};

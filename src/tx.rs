@@ -39,7 +39,8 @@ impl Attempt {
 ///
 /// Needs the feature `mysql`, `postgres` or `sqlite`.
 ///
-/// The layer commits it or rolls it back. A handler that does either leaves its submit in doubt.
+/// The layer commits it or rolls it back. A handler that commits or rolls back by itself leaves its
+/// submit in doubt.
 pub struct Tx<DB> {
     transaction: Arc<RunTransaction>,
     database: PhantomData<fn() -> DB>,

@@ -9,7 +9,8 @@ use crate::RecordId;
 
 /// One run of a handler, found in the request's extensions. With axum it is an extractor.
 ///
-/// Inside both layers it describes the submit, and signals the loss of either lease.
+/// Under both a `OnceLayer` and a `LockLayer`, it describes the submit, and its lease counts as
+/// lost if either layer's lease is lost.
 #[derive(Clone)]
 pub struct Attempt(pub(crate) Context);
 
@@ -29,9 +30,10 @@ impl Attempt {
     /// An idempotency key for the APIs that the handler calls: 32 hexadecimal digits.
     ///
     /// It is the same on a retry. It is new for another user, route or payload, and for a later
-    /// repeat of a request with no key. Under a [`LockLayer`](crate::LockLayer) alone it follows
-    /// the `Idempotency-Key` header, and with no such header it is new every time. A job's id
-    /// depends only on its scope and key, so give another payload another key.
+    /// repeat of a request with no key. Under a [`LockLayer`](crate::LockLayer) with no
+    /// `OnceLayer`, it is derived from the `Idempotency-Key` header, and is new every time if there
+    /// is no such header. A job's id depends only on its scope and key, so use a new key for a
+    /// changed payload.
     ///
     /// Taking it ties the key to this payload. If a status or a rollback then frees the key, only
     /// the same request can use it again, because a changed request would get another id. So check
@@ -41,9 +43,10 @@ impl Attempt {
         self.0.lease.downstream.id()
     }
 
-    /// Says that an effect is about to begin. From here on no status frees the key, not even a
-    /// relayed 429 or 404: only a stated [`Outcome::Failed`](crate::Outcome::Failed) does. Any
-    /// other failure leaves the submit in doubt. It costs no write.
+    /// Says that an effect is about to begin. From here on, no status lets a retry run, not even a
+    /// 429 or 404 that you forward from another service. Only a stated
+    /// [`Outcome::Failed`](crate::Outcome::Failed) does. A final refusal is still stored, and any
+    /// other failure leaves the submit in doubt. This call does not write to the store.
     pub fn effect_begins(&self) {
         self.0.note(Event::EffectBegins);
     }

@@ -311,7 +311,7 @@ impl Lease {
 
     fn report_doubt(&self) {
         if self.engine.terms.reconciler.is_some() {
-            tracing::warn!(record_id = %self.id, "the run ended in doubt, which is for the reconciler");
+            tracing::warn!(record_id = %self.id, "the run ended in doubt, and the reconciler will look it up");
         } else {
             tracing::error!(record_id = %self.id, "the run ended in doubt: it may have taken effect");
         }

@@ -32,7 +32,7 @@ pub(super) async fn reconcile(run: Run, reconciler: &Reconciler, doubt: Found) -
     let report = match found {
         Ok(finding) => finding.and_then(|finding| report(lease, finding)),
         Err(Interrupted::Panic(_)) => Err("it panicked".into()),
-        Err(Interrupted::Stopped) => Err("it passed `max_run` or lost its lease".into()),
+        Err(Interrupted::Stopped) => Err("it exceeded `max_run` or lost its lease".into()),
     };
     let report = report.unwrap_or_else(|error| {
         tracing::warn!(%record_id, error = &*error as &dyn Error, "the reconciler cannot tell");

@@ -266,7 +266,7 @@ impl Run {
         }
         let settled = lease.write_ending(ending).await;
         if settled == Some(Settled::Marked) {
-            tracing::error!(record_id = %lease.id, "the transaction was committed behind the layer's back");
+            tracing::error!(record_id = %lease.id, "the handler committed the layer's transaction");
             return (settled, in_doubt);
         }
         (settled, intended)

@@ -99,7 +99,7 @@ impl StepWriter<'_> {
         tracing::error!(
             record_id = %self.context.lease.id,
             step = self.name,
-            "the step's value is past `max_step_values`, so a later run would stop here in doubt: \
+            "the step's value exceeds `max_step_values`, so a later run would stop here in doubt: \
              return less, or raise the limit"
         );
     }

@@ -56,7 +56,7 @@ pub enum OnDoubt {
     #[default]
     Refuse,
     /// One retry at a time takes the record over and runs. **The effect can happen twice**, unless
-    /// the handler heeds [`Attempt::earlier_run_in_doubt`](crate::Attempt::earlier_run_in_doubt).
+    /// the handler checks [`Attempt::earlier_run_in_doubt`](crate::Attempt::earlier_run_in_doubt).
     Rerun,
 }
 
@@ -188,15 +188,15 @@ macro_rules! limit_settings {
             self
         }
 
-        /// How long a claim stands without a sign of life. It is renewed every third of this while
-        /// the handler runs. The default is 30 seconds.
+        /// How long a claim lasts unless it is renewed. While the handler runs, the claim is
+        /// renewed after each third of this time. The default is 30 seconds.
         pub fn lease(mut self, lease: std::time::Duration) -> Self {
             self.$($settings).+.limits.lease = lease;
             self
         }
 
-        /// How long a run may take, its response's body included. Then it is dropped, and the
-        /// answer is `in-doubt`. The default is 10 minutes.
+        /// How long a run may take, its response's body included. After that it is cancelled, and
+        /// its outcome is unknown. The default is 10 minutes.
         pub fn max_run(mut self, max_run: std::time::Duration) -> Self {
             self.$($settings).+.limits.max_run = max_run;
             self
@@ -208,8 +208,8 @@ macro_rules! limit_settings {
             self
         }
 
-        /// How many duplicates may wait at a time. Others are refused as if they had
-        /// waited. The default is 16,384.
+        /// How many duplicates may wait at a time. Further duplicates are refused at once. The
+        /// default is 16,384.
         pub fn max_waiters(mut self, max_waiters: usize) -> Self {
             self.$($settings).+.limits.max_waiters = max_waiters;
             self

@@ -213,7 +213,7 @@ impl RunTransaction {
             tracing::error!(
                 record_id = %self.lease.id,
                 error = cause as &dyn Error,
-                "the transaction ended behind the layer's back, so its writes may have been committed"
+                "the transaction ended before the layer ended it, so its writes may have been committed"
             );
             self.lease.ask(|hold, _| hold.note(Event::EffectBegins));
         }

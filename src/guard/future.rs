@@ -16,7 +16,8 @@ pin_project! {
     /// The response future of both layers, around the inner service's future `F`, response body
     /// `B` and error `E`.
     ///
-    /// If it is dropped once its claim is sent, the run goes on in a task of its own.
+    /// If it is dropped after the claim has been sent to the store, the handler keeps running in a
+    /// background task.
     pub struct ResponseFuture<F, B, E> where B: 'static, E: 'static {
         #[pin]
         kind: FutureKind<F, B, E>,

@@ -108,8 +108,8 @@ macro_rules! http_settings {
             self
         }
 
-        /// Judges a response by its head. `None` keeps the defaults of
-        /// [`Outcome`](crate::Outcome), and an outcome that the handler states comes first.
+        /// Decides a response's outcome from its status and headers. Return `None` for the default
+        /// [`Outcome`](crate::Outcome). It is not called if the handler has stated an outcome.
         pub fn classify(
             mut self,
             classify: impl Fn(&http::response::Parts) -> Option<$crate::Outcome> + Send + Sync + 'static,
@@ -121,8 +121,8 @@ macro_rules! http_settings {
         /// Makes the response for a refusal. `None` keeps the default one. `Once-Code` and
         /// `Retry-After` are added either way.
         ///
-        /// It is also asked when a handler or an extractor answers with one of this crate's errors,
-        /// unless a layer further in has an `on_reject` too.
+        /// It is also called when a handler or an extractor answers with one of this crate's
+        /// errors, unless a layer further in has an `on_reject` too.
         pub fn on_reject(
             mut self,
             respond: impl Fn(&$crate::Rejection, &http::request::Parts) -> Option<http::Response<bytes::Bytes>>
@@ -194,8 +194,8 @@ macro_rules! http_settings {
         /// Lets the requests for one path pass untouched. Call it once for each path.
         ///
         /// Give the whole path, with the prefix of a nested router. As in a router, `{name}` stands
-        /// for any one segment, and a last `{*name}` for the rest. It covers every path that fits,
-        /// even one that has a route of its own. `to_builder` does not carry it over.
+        /// for any one segment, and a last `{*name}` for the rest. It skips every path that
+        /// matches, even one that has its own route. `to_builder` does not carry it over.
         pub fn skip_path(mut self, path: &str) -> Self {
             self.$($settings).+.skipped_paths.push(path.to_owned());
             self

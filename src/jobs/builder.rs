@@ -33,7 +33,7 @@ impl JobsBuilder {
         self
     }
 
-    /// Keeps records for good (1,000 years).
+    /// Keeps records for 1,000 years.
     pub fn retain_forever(self) -> Self {
         self.retention(FOREVER)
     }
@@ -51,13 +51,13 @@ impl JobsBuilder {
         self
     }
 
-    /// Completes each job's record in the transaction that the job writes through, its
-    /// [`tx`](crate::Attempt::tx), so that its rows are written exactly once.
+    /// Commits each job's record in the same transaction as the job's rows, so that those rows are
+    /// written exactly once.
     ///
     /// Needs the feature `mysql`, `postgres` or `sqlite`, and a store on that database.
     ///
-    /// Every ending but a success rolls back. A job that succeeds without taking its transaction is
-    /// in doubt. Effects outside the database are not covered, so use
+    /// If the job fails, its rows are rolled back. A job that succeeds without taking its
+    /// transaction is in doubt. Effects outside the database are not covered, so use
     /// [`resumable`](Self::resumable) for a job that has both.
     #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
     pub fn transactional(mut self) -> Self {
@@ -105,7 +105,7 @@ impl JobsBuilder {
         self
     }
 
-    /// Makes what an operator should see beside a doubt, from the job's scope and key. The scope
+    /// Makes the text that an operator sees beside a doubt, from the job's scope and key. The scope
     /// is not stored otherwise. The label is cut at 256 bytes.
     pub fn label(
         mut self,

@@ -16,7 +16,8 @@ pub struct Completed<T> {
     pub replayed: bool,
 }
 
-/// A job's own error, with what it means. `?` makes it [`Unknown`](Self::Unknown), the safe side.
+/// A job's own error, together with whether the job had an effect. To be safe, the `?` operator
+/// makes every error [`Unknown`](Self::Unknown).
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum JobFailure<E> {
@@ -32,10 +33,10 @@ impl<E> From<E> for JobFailure<E> {
     }
 }
 
-/// What any error of a job under [`Jobs::try_run`](crate::Jobs::try_run) becomes.
+/// An error of any type, returned by a job under [`Jobs::try_run`](crate::Jobs::try_run).
 ///
-/// `?` makes one of any `Error`, an `anyhow::Error`, a [`BoxError`] or a [`JobFailure`]. So a job
-/// that returns it can also say that one error is harmless, by `.map_err(JobFailure::NoEffect)?`.
+/// The `?` operator converts any `Error`, `anyhow::Error`, [`BoxError`] or [`JobFailure`] into it.
+/// To say that a particular error had no effect, write `.map_err(JobFailure::NoEffect)?`.
 #[derive(Debug)]
 pub struct AnyFailure {
     /// Without it, the error counts as a handler's 500 does: the job is in doubt, unless a
@@ -66,18 +67,19 @@ impl<E: Into<BoxError>> From<JobFailure<E>> for AnyFailure {
     }
 }
 
-/// Why [`Jobs::run`](crate::Jobs::run) has no value to give.
+/// An error from [`Jobs::run`](crate::Jobs::run). Each variant says what to do with the message.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum JobError<E> {
     /// The job ran and failed without effect. Requeue.
     #[error("the job failed without effect")]
     Failed(#[source] E),
-    /// Another delivery is running, or its effect may yet land. Requeue, since it may yet fail.
+    /// Another delivery is running, or its effect can still land. Requeue, because that delivery
+    /// can still fail.
     #[error("the job is already running")]
     InFlight,
-    /// The job did not run, was stopped or rolled back with no effect, or got no answer to its
-    /// commit, which may have landed. Requeue, and the next delivery runs or is replayed to match.
+    /// Either the job had no effect, or its commit got no answer. Requeue. The next delivery gets
+    /// the stored value if the commit succeeded, and otherwise runs the job.
     #[error("the store is unavailable")]
     StoreUnavailable(#[source] StoreError),
     /// The job is done, but its value was too large to store or does not read back as its type.
@@ -85,7 +87,7 @@ pub enum JobError<E> {
     #[error("the job is done, but its value was not stored or cannot be read")]
     #[non_exhaustive]
     Duplicate {
-        /// Why the stored value does not read.
+        /// Why the stored value could not be read.
         source: Option<serde_json::Error>,
     },
     /// This run or an earlier one may have taken effect. Requeue if there is a `retry_after`, and
@@ -95,9 +97,10 @@ pub enum JobError<E> {
     InDoubt {
         /// The record to inspect and resolve.
         record_id: RecordId,
-        /// The job's error, if it was this run that ended so.
+        /// The job's error, if this run caused the doubt.
         source: Option<E>,
-        /// When a reconciler or the job's steps can carry on, if they can.
+        /// How long to wait before another delivery can make progress. It is `None` if only an
+        /// operator can settle the doubt.
         retry_after: Option<Duration>,
     },
     /// The scope or the key is empty, and the job did not run. Set the message aside.
@@ -109,13 +112,13 @@ pub enum JobError<E> {
     /// The payload cannot be compared, and the job did not run. Set the message aside.
     #[error("the job's payload cannot be written as JSON")]
     PayloadInvalid(#[source] serde_json::Error),
-    /// The database turned the job's writes down at the commit, as for a deferred constraint.
-    /// Nothing was changed, and another delivery would meet the same. Set the message aside.
+    /// The database rejected the job's commit, for example because of a deferred constraint.
+    /// Nothing was changed, and another delivery would fail in the same way. Set the message aside.
     #[error("the database refused the job's commit, and nothing was changed")]
     CommitRefused(#[source] StoreError),
     /// The job ignored a step's error before any effect. The log names the mistake. Set the message
     /// aside.
-    #[error("the job used its steps wrongly, and had no effect")]
+    #[error("the job ignored a step's error, and had no effect")]
     Misconfigured,
 }
 

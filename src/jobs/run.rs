@@ -42,7 +42,7 @@ async fn succeed<T: Serialize + DeserializeOwned, E>(
     let (answer, value) = match value::store(value) {
         Ok((value, json)) => {
             if !draft.fits(json.len()) {
-                tracing::warn!("the job's value is past `max_value`, so it is not stored");
+                tracing::warn!("the job's value is larger than `max_value`, so it is not stored");
             }
             (draft.whole(&json, None), Ok(value))
         }
@@ -81,7 +81,7 @@ fn failure<E>(id: RecordId, finish: Finish, source: Option<E>) -> JobError<E> {
         (Finish::Done | Finish::Freed, Some(error)) => JobError::Failed(error),
         (Finish::Done | Finish::Freed, None) => JobError::StoreUnavailable(StoreError::new(
             StoreErrorKind::Refused,
-            "the job passed `max_run` or lost its lease, and was stopped with no effect",
+            "the job exceeded `max_run` or lost its lease, and was stopped with no effect",
         )),
     }
 }

@@ -47,7 +47,7 @@ impl Jobs {
     /// Every delivery gets the value as it reads back from JSON, the first included.
     ///
     /// If this future is dropped once its claim is sent, the job goes on in a task of its own. If
-    /// the job panics, the record is left in doubt and the panic goes on.
+    /// the job panics, the record is left in doubt and the panic continues in the caller.
     ///
     /// # Errors
     ///
@@ -70,7 +70,7 @@ impl Jobs {
     ///
     /// Payloads are compared as JSON values: the order of a map or a struct does not matter, and
     /// every digit does. A list's order matters too, so use a `BTreeSet` and not a `HashSet`.
-    /// A delivery by `run`, or a record that `run` made, is matched by its key alone.
+    /// Payloads are compared only if both deliveries have one.
     ///
     /// # Errors
     ///
@@ -109,7 +109,8 @@ impl Jobs {
     ///
     /// # Errors
     ///
-    /// As [`run`](Self::run). The job's own error is in an `Arc`, since a `Box` is no `Error`.
+    /// As [`run`](Self::run). The job's own error is in an `Arc`, because `Box<dyn Error>` does not
+    /// implement `Error`.
     pub async fn try_run<T, E, F>(
         &self,
         scope: &str,
@@ -275,7 +276,7 @@ impl Jobs {
         self.records.sweeper().sweep().await
     }
 
-    /// Sweeps for ever, with this pause in between. Spawn it on every instance: they take turns.
+    /// Sweeps forever, with this pause between sweeps. Spawn it on every instance: they take turns.
     pub fn sweep_every(&self, pause: Duration) -> impl Future<Output = ()> + Send + use<> {
         self.records.sweeper().sweep_every(pause)
     }

@@ -34,7 +34,8 @@ impl LockLayer {
         }
     }
 
-    /// Starts from this layer's settings and store, for another route. The two share `drain`.
+    /// Starts from this layer's settings and store, for another route. Calling `drain` on either
+    /// layer waits for both.
     pub fn to_builder(&self) -> LockBuilder {
         let LockInner { engine, http, name, by_user_id } = &*self.0;
         LockBuilder {
@@ -55,12 +56,14 @@ impl LockBuilder {
         self
     }
 
-    /// Identifies a user by their id alone, under a scope where that is not the default.
+    /// Makes the lock depend only on the user's id, even under a scope where that is not the
+    /// default.
     ///
-    /// A lock goes by the user's id wherever the scope takes it from an extension, a function or a
-    /// header, also with [`and`](Scope::and). With a cookie, a host or [`or`](Scope::or), a visitor
-    /// could choose a user's id and take that user's lock. Such a scope therefore has locks of its
-    /// own. Call this only if authentication vouches for every id that it can find.
+    /// It is already the default if the scope takes the id from an extension, a function or a
+    /// header, including inside [`and`](Scope::and). With a cookie, a host alone, or
+    /// [`or`](Scope::or), a visitor could choose a user's id and take that user's lock. Such a
+    /// scope therefore has locks of its own. Call this only if authentication vouches for every id
+    /// that it can find.
     pub fn by_user_id(mut self) -> Self {
         self.by_user_id = true;
         self

@@ -5,14 +5,14 @@ use std::time::Duration;
 use crate::store::StoreError;
 use crate::{ConfigError, JobFailure, RejectionKind};
 
-/// Why [`LockLayer::run`](crate::LockLayer::run) has no value to give. The work has begun only after
-/// [`Stopped`](Self::Stopped) or [`Lost`](Self::Lost).
+/// An error from [`LockLayer::run`](crate::LockLayer::run). The work did not start, unless the
+/// error is [`Stopped`](Self::Stopped) or [`Lost`](Self::Lost).
 ///
 /// With axum it is a response: the refusal that the layer itself would give, through `on_reject`.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum LockError {
-    /// Another holds the lock, and `wait` has passed.
+    /// Another request or worker holds the lock, and `wait` has passed.
     #[error("the user's lock is held")]
     Busy,
     /// The user is inside the cooldown.
@@ -25,10 +25,12 @@ pub enum LockError {
     /// The store is down, slow or full.
     #[error("the store is unavailable")]
     StoreUnavailable(#[source] StoreError),
-    /// The lock would not be the one that the routes take, or the caller holds it already.
+    /// The call is a mistake. For example, the scope could never find this user id, or the caller
+    /// already holds the lock.
     #[error(transparent)]
     Misconfigured(ConfigError),
-    /// The work passed `max_run`, or the job around it was stopped. It may have taken effect.
+    /// The work ran for longer than `max_run`, or the job around it was stopped. It may have taken
+    /// effect.
     #[error("the work was stopped, and may have taken effect")]
     Stopped,
     /// The work ran to its end, but the lock's lease was lost meanwhile, so another holder may have
@@ -43,8 +45,9 @@ impl LockError {
         matches!(self, Self::Busy | Self::CoolingDown { .. } | Self::StoreUnavailable(_))
     }
 
-    /// For a job that has had no effect before it takes the lock. A refusal is then
-    /// [`NoEffect`](JobFailure::NoEffect), where `?` alone would leave the job in doubt.
+    /// Turns a refusal into [`NoEffect`](JobFailure::NoEffect), so that the job's next delivery
+    /// runs. With `?` alone the job would be left in doubt. Use it only if the job has had no
+    /// effect before it takes the lock.
     pub fn into_failure(self) -> JobFailure<Self> {
         match self {
             Self::Stopped | Self::Lost => JobFailure::Unknown(self),

@@ -14,11 +14,11 @@ use crate::request::User;
 use crate::store::StoreError;
 use crate::{Attempt, ConfigError, RecordId};
 
-/// Lets one request of a user at a time into the routes that share its name, whatever the payload.
+/// Runs one request at a time for each user, across all routes whose locks have the same name.
 ///
 /// Put it inside a [`OnceLayer`](crate::OnceLayer), so that a replay skips the lock. Safe methods
-/// pass untouched. A holder that is paused past its lease can overlap the next, so guard balances
-/// with a transaction or a version check as well.
+/// pass untouched. If a process is paused for longer than its lease, two requests can hold the lock
+/// at once, so guard balances with a transaction or a version check as well.
 ///
 /// ```
 /// use std::time::Duration;
@@ -57,7 +57,7 @@ impl LockInner {
 
 impl LockLayer {
     /// Runs `work` under the lock that this layer's routes take for `user`, with the same lease,
-    /// wait and cooldown. The cooldown follows whatever `work` returns.
+    /// wait and cooldown. The cooldown starts when `work` returns, even if it returns an error.
     ///
     /// `user` is the id that the scope finds, and `tenant/user` for a scope with
     /// [`and`](crate::Scope::and). A scope with `or` needs
@@ -85,8 +85,8 @@ impl LockLayer {
     /// # Errors
     ///
     /// If the lock cannot be taken, `work` is stopped, or the lock's lease is lost while it runs.
-    /// Also if no request could have this user, if the caller holds the lock already, or inside a
-    /// step's transaction.
+    /// It also fails if the scope could never find this user id, if the caller already holds the
+    /// lock, or if it is called inside a transaction step.
     pub async fn run<F: Future>(
         &self,
         user: impl Display,
@@ -96,10 +96,12 @@ impl LockLayer {
         self.run_under(ids, work).await
     }
 
-    /// As [`run`](Self::run), under the locks of two users, as for a transfer. They may be one user.
+    /// As [`run`](Self::run), under the locks of two users, as for a transfer. The two ids may be
+    /// equal.
     ///
     /// Every instance takes two locks in the same order, so opposite transfers cannot deadlock.
-    /// `wait` applies to each. If the second is refused, the first starts no cooldown.
+    /// `wait` applies to each. If the second lock is refused, the first is released with no
+    /// cooldown.
     ///
     /// # Errors
     ///
@@ -131,8 +133,8 @@ impl LockLayer {
         self.0.engine.check().await
     }
 
-    /// The same layer with axum's `Body` on both sides, which `from_fn` in a `ServiceBuilder` and
-    /// `option_layer` need.
+    /// The same layer, but with axum's `Body` as the type of both requests and responses. Use it
+    /// with `option_layer`, or beside `from_fn` in a `ServiceBuilder`.
     ///
     /// Needs the feature `axum`.
     #[cfg(feature = "axum")]
@@ -145,7 +147,7 @@ impl LockLayer {
         let scope = &self.0.http.scope;
         let user =
             if self.0.by_user_id { Some(User::by_id(id.as_bytes())) } else { scope.sole(id) };
-        let fix = "must be set on every lock of this name, for `run` under a scope like this one";
+        let fix = "must be set on every lock of this name before `run` can be used with this scope";
         let user = user.ok_or_else(|| misconfigured("by_user_id", fix))?;
         if !scope.can_find(id) {
             let fix = "must be an id that the lock's scope can find, such as `tenant/user` for \

@@ -30,11 +30,12 @@ impl OnceLayer {
         OnceBuilder { store: PhantomData, options, mistake: None }
     }
 
-    /// Starts from this layer's settings and store, for another route. The two share `drain`.
+    /// Starts from this layer's settings and store, for another route. Calling `drain` on either
+    /// layer waits for both.
     ///
     /// The transactional mode carries over too, so call `non_transactional` for a route whose
     /// effect is outside the database. The reconciler, `resumable`, `skip` and `skip_path` do not
-    /// carry over, since they speak of this layer's own routes.
+    /// carry over, because they apply only to this layer's own routes.
     pub fn to_builder(&self) -> OnceBuilder {
         let options = self.0.options.for_another_route();
         OnceBuilder { store: PhantomData, options, mistake: None }
@@ -115,7 +116,7 @@ impl<S> OnceBuilder<S> {
         self
     }
 
-    /// Keeps keys for good (1,000 years). Meant for the SQL stores, which grow on disk.
+    /// Keeps records for 1,000 years. Use it with a SQL store, whose records are on disk.
     pub fn retain_forever(self) -> Self {
         self.retention(FOREVER)
     }
@@ -152,8 +153,9 @@ impl<S> OnceBuilder<S> {
         self
     }
 
-    /// The statuses by which a handler refuses a key for good, so that its retries get the same
-    /// refusal. The default is 402, 409, 410 and 422. After another refusal the key can run again.
+    /// The error statuses that are stored and replayed for an idempotency key, as a success is. The
+    /// default is 402, 409, 410 and 422. After any other 4xx that had no effect, a retry runs the
+    /// handler.
     ///
     /// axum's `Json` rejects a body with 422. With `.final_refusals([402, 409, 410])` the client
     /// can correct that body and keep its key. It does not apply to gRPC statuses.
@@ -174,11 +176,11 @@ impl<S> OnceBuilder<S> {
         self
     }
 
-    /// How many bytes of request bodies this layer, and those from its `to_builder`, may hold
-    /// together until their handlers have read them. The default is 256 MiB, or 16 times
-    /// `max_request_body` if that is more.
+    /// The total size of the request bodies that may wait in memory for their handlers. Layers made
+    /// with `to_builder` share this total. The default is 256 MiB, or 16 times `max_request_body`
+    /// if that is more.
     ///
-    /// Past it, a request is refused at once as `store-unavailable`, which clients retry. Bodies
+    /// Above it, a request is refused at once as `store-unavailable`, which clients retry. Bodies
     /// of up to 16 KiB are not counted, and always pass.
     pub fn max_buffered_bodies(mut self, bytes: usize) -> Self {
         self.options.max_buffered_bodies = Some(bytes);
@@ -189,7 +191,7 @@ impl<S> OnceBuilder<S> {
     /// The default is 10 seconds.
     ///
     /// The layer reads the whole request first, so a client that waits for a reply before its next
-    /// message would wait for good. Raise this for a slow client stream.
+    /// message would wait forever. Raise this for a slow client stream.
     pub fn max_stream_pause(mut self, pause: Duration) -> Self {
         self.options.max_stream_pause = pause;
         self
@@ -214,13 +216,14 @@ impl<S> OnceBuilder<S> {
     /// Says how to look an effect up, so that a doubt settles itself: on the client's retry, or in
     /// a [`sweep`](crate::OnceLayer::sweep).
     ///
-    /// An error means "cannot tell", and the doubt stays. Return one for a route that you do not
-    /// know, since finding no charge says nothing of a refund. A doubt goes only to the reconciler
-    /// whose `name` its claim holds, and [`to_builder`](crate::OnceLayer::to_builder) drops it.
+    /// An error means "cannot tell", and the doubt stays. Return an error for any route that your
+    /// function does not handle. For example, finding no charge does not prove that a refund had no
+    /// effect. Each record stores the reconciler's `name`, and its doubt goes only to a reconciler
+    /// with that name. [`to_builder`](crate::OnceLayer::to_builder) does not copy the reconciler.
     ///
     /// `Done` is trusted at once, and `NoEffect` only from a call that began after the
-    /// [`grace`](Self::grace). A run is then dropped when its lease lapses. A request with no
-    /// key is never reconciled.
+    /// [`grace`](Self::grace). With a reconciler, a run is cancelled when its lease lapses. A
+    /// request with no key is never reconciled.
     ///
     /// ```
     /// # use tower_once::{BoxError, Doubt, OnceBuilder, Resolution};
@@ -301,8 +304,9 @@ impl<S> OnceBuilder<S> {
         self
     }
 
-    /// How many bytes of JSON the values of a submit's steps may take together. A value past that
-    /// is not stored, and a later run stops at its step. The default is 64 KiB.
+    /// How many bytes of JSON the values of a submit's steps may take together. A value that
+    /// exceeds the limit is not stored, and a later run stops in doubt at that step. The default is
+    /// 64 KiB.
     pub fn max_step_values(mut self, bytes: usize) -> Self {
         self.options.setup.max_step_values = bytes;
         self
@@ -322,9 +326,10 @@ impl<S> OnceBuilder<S> {
     ///
     /// Needs the feature `encryption`.
     ///
-    /// Records from before encryption still replay. One that an instance cannot decrypt is in doubt
-    /// there, and is never run again. [`to_builder`](crate::OnceLayer::to_builder) carries the
-    /// keyring over, and a second call replaces it.
+    /// Records from before encryption still replay. An instance that cannot decrypt a record
+    /// answers `in-doubt`, and does not run the handler.
+    /// [`to_builder`](crate::OnceLayer::to_builder) carries the keyring over, and a second call
+    /// replaces it.
     ///
     /// ```
     /// # use tower_once::{Keyring, OnceBuilder};
@@ -370,16 +375,15 @@ macro_rules! transactional {
     ($($feature:literal $store:ident),+) => {$(
         #[cfg(feature = $feature)]
         impl OnceBuilder<crate::store::$store> {
-            /// Completes each record in the transaction that the handler writes through, its
-            /// [`Tx`](crate::Tx), so that a submit takes effect exactly once and a retry is always
-            /// safe.
+            /// Commits each record in the same transaction as the handler's rows, so that a submit
+            /// takes effect exactly once and a retry is always safe.
             ///
             /// Needs the store's feature.
             ///
-            /// The client hears of success only after the commit, and every other ending rolls
-            /// back. A handler that succeeds without taking its transaction is in doubt. Effects
-            /// outside the database are not covered, so use [`resumable`](Self::resumable) for a
-            /// handler that has both.
+            /// The client gets a success only after the commit. If the handler fails, its rows are
+            /// rolled back. A handler that succeeds without taking its transaction is in doubt.
+            /// Effects outside the database are not covered, so use [`resumable`](Self::resumable)
+            /// for a handler that has both.
             pub fn transactional(mut self) -> Self {
                 self.options.setup.is_transactional = true;
                 self

@@ -93,7 +93,7 @@ impl Options {
         if head.extensions.get::<Attempt>().is_some_and(|outer| outer.0.is_submit()) {
             return Err(Rejection::misconfigured(
                 "one OnceLayer is inside another: give each route its own with `route_layer`, \
-                 or `skip` this route in the outer one",
+                 or use `skip_path` for this route in the outer one",
             ));
         }
         let user = self.http.scope.find(head)?;

@@ -19,7 +19,8 @@ use crate::{
 
 /// Runs the handler once for each submit, and answers its duplicates.
 ///
-/// Put it inside authentication, which its [`Scope`](crate::Scope) needs. It is cheap to clone.
+/// Authentication must run before this layer, so that its [`Scope`](crate::Scope) can find the
+/// user. It is cheap to clone.
 ///
 /// ```
 /// use axum::{Router, routing::post};
@@ -53,8 +54,8 @@ impl OnceInner {
 }
 
 impl OnceLayer {
-    /// The same layer with axum's `Body` on both sides, which `from_fn` in a `ServiceBuilder` and
-    /// `option_layer` need.
+    /// The same layer, but with axum's `Body` as the type of both requests and responses. Use it
+    /// with `option_layer`, or beside `from_fn` in a `ServiceBuilder`.
     ///
     /// Needs the feature `axum`.
     #[cfg(feature = "axum")]
@@ -101,11 +102,11 @@ impl OnceLayer {
         self.0.records.engine.check().await
     }
 
-    /// Waits until every run has ended and its record is written, also where the client has left.
-    /// A reconciler's lookup that is still waiting is given up.
+    /// Waits until every run has ended and its record is written, including runs whose clients have
+    /// left. It cancels any reconciler lookup that is still waiting.
     ///
-    /// Call it after the server's graceful shutdown. It can take `max_run` and, if the store is
-    /// down, five minutes more, so give it a timeout.
+    /// Call it after the server's graceful shutdown. It can take as long as `max_run`, plus five
+    /// minutes if the store is down, so give it a timeout.
     pub async fn drain(&self) {
         self.0.records.engine.shared.tasks.drain().await;
     }
@@ -113,8 +114,9 @@ impl OnceLayer {
     /// The record of the request that `user` sent with this method, path and key, for
     /// [`inspect`](Self::inspect) and [`resolve`](Self::resolve). It does not call the store.
     ///
-    /// `user` has an id for each part of the [`Scope`](crate::Scope) as it is written, up to the
-    /// part that found the user. A part that found nobody is `""`, and a shared one is left out.
+    /// `user` lists one id for each part of the [`Scope`](crate::Scope), in order, and ends with
+    /// the part that found the user. Write `""` for a part that found nobody. Leave out
+    /// `Scope::shared()`.
     ///
     /// | Scope | `user` |
     /// |---|---|
@@ -166,8 +168,9 @@ impl OnceLayer {
         self.0.records.inspect(*id).await
     }
 
-    /// Lists the doubts of this layer's namespace, those of a crash included, in no order. A
-    /// record that cannot be read does not say whose it is, and is listed in every namespace.
+    /// Lists the doubts in this layer's namespace, in no particular order. That includes doubts
+    /// left by crashes. A record that cannot be read has no known namespace, so it is listed in all
+    /// of them.
     ///
     /// It reads the whole store, a page at a time, and may give a doubt twice. A store with no
     /// [`scan`](crate::store::Store::scan) gives an error of the kind `Unsupported`.
@@ -187,12 +190,12 @@ impl OnceLayer {
     }
 
     /// Settles the doubt that a record holds now. Prefer [`resolve_doubt`](Self::resolve_doubt),
-    /// which also knows whether that is still the doubt that you looked up.
+    /// which also checks that no other run has begun since you read the doubt.
     ///
     /// # Errors
     ///
-    /// If the record is not in doubt, the response is past `max_response_body`, the resolution
-    /// would change nothing, or the store fails. `NoEffect` is also refused within the
+    /// If the record is not in doubt, the response is larger than `max_response_body`, the
+    /// resolution would change nothing, or the store fails. `NoEffect` is also refused within the
     /// [`grace`](crate::OnceBuilder::grace), and for a record that cannot be read here.
     pub async fn resolve(&self, id: &RecordId, resolution: Resolution) -> Result<(), ResolveError> {
         self.0.records.resolve(*id, None, resolution).await
@@ -214,7 +217,8 @@ impl OnceLayer {
     /// Drops a record's stored response, and keeps the fact that it ran: its status, its payload's
     /// digest and its expiry. Duplicates then get the `duplicate` refusal.
     ///
-    /// Returns whether it dropped one. A record that is absent, free or erased already has none.
+    /// Returns whether there was a response to drop. An absent, free or already erased record has
+    /// none.
     ///
     /// ```
     /// # use tower_once::{BoxError, OnceLayer};
@@ -226,8 +230,7 @@ impl OnceLayer {
     ///
     /// # Errors
     ///
-    /// If the record is pending or in doubt, as is one that this layer cannot read, or the store
-    /// fails.
+    /// If the record is pending, is in doubt or cannot be read, or if the store fails.
     pub async fn erase(&self, id: &RecordId) -> Result<bool, EraseError> {
         self.0.records.erase(*id).await
     }
@@ -243,7 +246,7 @@ impl OnceLayer {
         self.0.records.sweeper().sweep().await
     }
 
-    /// Sweeps for ever, with this pause in between. Spawn it on every instance: they take turns.
+    /// Sweeps forever, with this pause between sweeps. Spawn it on every instance: they take turns.
     ///
     /// ```
     /// # fn start(once: tower_once::OnceLayer) {

@@ -18,7 +18,8 @@ use crate::{Payload, Protocol, RecordId, Scope};
 const DEFAULT_WAIT: Duration = Duration::from_secs(10);
 const DEFAULT_BUDGET: usize = 256 << 20;
 
-/// How a submit is recognised when it comes again. Safe methods, such as GET, always pass.
+/// How a submit is recognised when it comes again. Safe methods, such as GET, always pass
+/// unguarded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Identity {
@@ -61,8 +62,8 @@ pub enum OnStoreError {
     #[default]
     Refuse,
     /// The handler runs unprotected, and that is logged. **Duplicates run too**, and tokens go
-    /// unchecked. A request is still refused if its record was seen before the store failed, or at
-    /// `max_detached`.
+    /// unchecked. A request is still refused if the layer read its record before the store failed,
+    /// or if `max_detached` has been reached.
     Bypass,
 }
 

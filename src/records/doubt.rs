@@ -61,7 +61,8 @@ pub enum DoubtCause {
     UnknownOutcome,
     /// Its run ended before its steps were finished.
     Unfinished,
-    /// This release cannot read the record.
+    /// This process cannot read the record. It lacks the encryption key, or a newer release wrote
+    /// it.
     Unreadable,
 }
 
@@ -122,12 +123,13 @@ impl Doubt {
         self.method.as_deref()
     }
 
-    /// The request's whole path, without its query. One past 4 KiB is left out.
+    /// The request's whole path, without its query. It is `None` for a path longer than 4 KiB.
     pub fn path(&self) -> Option<&str> {
         self.path.as_deref()
     }
 
-    /// The client's or the job's key. A form token is never shown, nor a job's key past 4 KiB.
+    /// The client's or the job's key. It is `None` for a form token, and for a job's key that is
+    /// longer than 4 KiB.
     pub fn key(&self) -> Option<&str> {
         self.key.as_deref()
     }
@@ -154,7 +156,8 @@ impl Doubt {
         self.cause
     }
 
-    /// How much longer the store kept the record, when it was read. Then a retry runs again.
+    /// How long the record had left before it expires, at the time when it was read. After it
+    /// expires, a retry runs again.
     pub fn time_left(&self) -> Duration {
         self.time_left
     }
@@ -223,8 +226,8 @@ impl Doubt {
         hex::encode(&digest::of_fields([&run[..]].into_iter().chain(steps))[..REVISION_LENGTH])
     }
 
-    /// The submit's steps. In a resumable layer's reconciler they run under its lease, so it can
-    /// finish the submit, or undo it with further steps. Elsewhere they can only be read.
+    /// The submit's steps. A resumable layer's reconciler can run steps with this, to finish the
+    /// submit or to undo it. Anywhere else, the steps can only be read.
     pub fn steps(&self) -> Steps {
         self.steps.clone()
     }

@@ -25,7 +25,7 @@ const MAX_ERASE_TRIES: usize = 4;
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Inspection {
-    /// Where it is in its life.
+    /// The record's state.
     pub state: RecordState,
     /// How much longer the store keeps it.
     pub time_left: Duration,
@@ -66,11 +66,11 @@ impl fmt::Debug for Inspection {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum EraseError {
-    /// The record is pending or in doubt, and is unchanged. It may yet get a response, and its
+    /// The record is pending or in doubt, and is unchanged. It can still get a response, and its
     /// steps and description are needed to finish it. Erase it once it has ended or is resolved.
     #[error("the record cannot be erased while it is {0:?}")]
     Unsettled(RecordState),
-    /// The store failed. The response may have been erased all the same.
+    /// The store failed. The response may still have been erased.
     #[error("the store failed")]
     Store(#[from] StoreError),
 }

@@ -37,13 +37,13 @@ pub struct Sweep {
     pub done: u64,
     /// Those that it settled as having had no effect.
     pub no_effect: u64,
-    /// Those for which it failed, or whose result could not be stored.
+    /// Those for which the reconciler failed, or whose result could not be stored.
     pub failed: u64,
     /// Those still in doubt: the failed ones, those that are not yet due, and other layers'.
     pub left: u64,
-    /// Those left that no reconciler will ever get. The log says why.
+    /// The remaining doubts that no reconciler will ever be called for. The log says why.
     pub need_operator: u64,
-    /// Those left with less than a tenth of their `doubt_retention` to live.
+    /// The remaining doubts that have less than a tenth of their `doubt_retention` left.
     pub expiring: u64,
     /// The age of the oldest that is left, or zero.
     pub oldest: Duration,
@@ -275,7 +275,7 @@ fn is_in_doubt(value: &[u8]) -> bool {
 fn why_no_reconciler(doubt: Option<&Unsettled>) -> Option<&'static str> {
     Some(match doubt.map(|doubt| &doubt.notes) {
         None => "this instance cannot read them: it lacks their encryption key, or is too old",
-        Some(None) => "their records do not say what they were",
+        Some(None) => "their records do not describe the request",
         Some(Some(notes)) if notes.by_content => "their requests had no idempotency key",
         Some(Some(notes)) if notes.reconciler.is_some() => return None,
         Some(Some(_)) => "their layer had no reconciler when they ran",

@@ -115,7 +115,8 @@ fn broke_off(error: impl Into<BoxError>) -> Rejection {
     if is_outer_limit(&*error) {
         return too_large();
     }
-    Rejection::new(RejectionKind::BodyUnreadable, "The request's body broke off.").caused_by(error)
+    Rejection::new(RejectionKind::BodyUnreadable, "The request's body was cut off.")
+        .caused_by(error)
 }
 
 fn stalled(elapsed: io::Error) -> Rejection {

@@ -10,8 +10,9 @@ pub enum Outcome {
     /// Duplicates get this response. By default any status below 400 and, for a request with a
     /// key, the final refusals 402, 409, 410 and 422.
     Done,
-    /// It had no effect, so the next duplicate runs. By default any other 4xx but 408 and 499, and
-    /// 501. After [`effect_begins`](crate::Attempt::effect_begins), only if it is stated.
+    /// It had no effect, so the next duplicate runs. By default this is 501, and any other 4xx
+    /// except 408 and 499. After [`effect_begins`](crate::Attempt::effect_begins), a run counts as
+    /// failed only if the handler states this outcome.
     Failed,
     /// It may have taken effect. By default 408, 499 and any other 5xx, 503 included, since they
     /// can follow a payment that went through.

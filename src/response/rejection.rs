@@ -24,7 +24,7 @@ pub enum RejectionKind {
     KeyInvalid,
     /// 400: the form token is missing, expired, never issued, or another user's.
     TokenInvalid,
-    /// 400: the request's body broke off.
+    /// 400: the request's body was cut off, or could not be read.
     BodyUnreadable,
     /// 401: the request has no user.
     ScopeMissing,
@@ -34,7 +34,7 @@ pub enum RejectionKind {
     Duplicate,
     /// 409: the user's lock is held.
     Busy,
-    /// 413: the body is past `max_request_body`.
+    /// 413: the body is larger than `max_request_body`.
     BodyTooLarge,
     /// 422: the key or token was used for another payload.
     KeyReused,
@@ -46,9 +46,9 @@ pub enum RejectionKind {
     Misconfigured,
     /// 503: the store is down, slow or full. A retry is safe.
     StoreUnavailable,
-    /// 500: the handler's writes were not committed, because the database turned them down, as for
-    /// a deferred constraint, or because one part of a GraphQL or JSON-RPC request failed. Nothing
-    /// was written, and a retry would most likely meet the same.
+    /// 500: the handler's writes were not committed, because the database rejected the commit or
+    /// because one part of a GraphQL or JSON-RPC request failed. Nothing was written, and a retry
+    /// would most likely fail in the same way.
     CommitRefused,
     /// 404, only from `result_of`: the submit is unknown or had no effect. It may still be on its
     /// way, so the client must keep its key.
@@ -157,7 +157,10 @@ impl Rejection {
 
     pub(crate) fn misconfigured(fix: &str) -> Self {
         tracing::error!("{fix}");
-        Self::new(RejectionKind::Misconfigured, "The server is set up wrongly; its log says how.")
+        Self::new(
+            RejectionKind::Misconfigured,
+            "The server is not set up correctly. Its log says what to change.",
+        )
     }
 
     pub(crate) fn unavailable(cause: impl Into<BoxError>) -> Self {

@@ -17,7 +17,7 @@ const END_OF_FIELDS: u8 = 0;
 /// extensions. With axum it is a response part.
 ///
 /// The client gets the response. Only its status is stored, and duplicates get the `duplicate`
-/// refusal. It has no bearing on the [`Outcome`](crate::Outcome).
+/// refusal. It does not affect the [`Outcome`](crate::Outcome).
 ///
 /// ```
 /// # #[cfg(feature = "axum")] {

@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use crate::BoxError;
 
-/// What a [`StoreError`] says about the write that met it.
+/// What a [`StoreError`] says about the write that failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum StoreErrorKind {
-    /// The write may have landed, or may yet land. The right kind whenever in doubt.
+    /// The write may have been applied, or may be applied later. Use this kind if you are not sure.
     Uncertain,
-    /// The write has not landed and never will: it was not sent, or the server turned it down.
+    /// The write was not applied and never will be. It was not sent, or the server rejected it.
     Refused,
     /// As [`Refused`](Self::Refused), because there is no room for the value.
     Full,

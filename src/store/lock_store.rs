@@ -6,7 +6,7 @@ use super::Store;
 
 /// What a [`LockLayer`](crate::LockLayer) can keep its locks in: any [`Store`], or a Redis quorum.
 ///
-/// A quorum is no `Store`, so it cannot be given to a layer that keeps responses. This trait is
+/// A quorum is not a `Store`, so it cannot be given to a layer that keeps responses. This trait is
 /// sealed; implement `Store` instead.
 pub trait LockStore: Sealed {}
 

@@ -11,7 +11,7 @@ use crate::engine::terms::{FOREVER, FREE_LIFETIME, Terms};
 use crate::format::{Notes, Owner, Preface, Record, Remembers, State, StepState, Unsettled};
 use crate::store::{StoreError, Write};
 
-/// Where a record is in its life.
+/// The state of a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum RecordState {
@@ -41,7 +41,7 @@ pub enum ResolveError {
     /// The response or value is larger than the limit for stored ones.
     #[error("the response or value is too large to store")]
     TooLarge,
-    /// The store failed. The record may have been resolved all the same.
+    /// The store failed. The record may still have been resolved.
     #[error("the store failed")]
     Store(#[from] StoreError),
     /// The run's effect can still land. Look it up again once the grace has passed.
@@ -52,8 +52,10 @@ pub enum ResolveError {
         time_left: Duration,
     },
     /// This process cannot read the record, which may be done or have finished steps. Resolve it
-    /// with the key that encrypted it, or with the release that wrote it.
-    #[error("the record cannot be read here: resolve it with the key or release that wrote it")]
+    /// with its encryption key, or with the release that wrote it.
+    #[error(
+        "the record cannot be read here: resolve it with the encryption key or the release that wrote it"
+    )]
     Unreadable,
     /// `NoEffect` would change nothing, because every step that began has finished.
     #[error(

@@ -16,7 +16,7 @@ use super::Ambiguous;
 use crate::ConfigError;
 use crate::response::{Rejection, RejectionKind};
 
-/// Says whose request it is, so that one user's key never meets another's record.
+/// Says whose request it is, so that one user never gets another user's stored response.
 ///
 /// A request in which it finds nobody, or an empty id, is refused as `scope-missing`. Take the id
 /// from something that the client cannot choose freely. Where two tenants can have a user with the
@@ -92,8 +92,7 @@ impl Scope {
 
     /// Tries `other` if this finds nobody. Equal ids from the two are different users.
     ///
-    /// Functions and extensions are told apart by their order, and so are pairs from
-    /// [`and`](Self::and), so add new ones at the end.
+    /// Record ids depend on the order of the alternatives, so add new ones at the end.
     #[must_use]
     pub fn or(mut self, other: Self) -> Self {
         self.choices.extend(other.choices);
@@ -110,8 +109,8 @@ impl Scope {
         self
     }
 
-    /// Needs an id from both, such as a tenant's and a user's. Two requests are one user's only if
-    /// both ids are equal.
+    /// Needs an id from both, such as a tenant's and a user's. Two requests belong to the same user
+    /// only if both ids are equal.
     #[must_use]
     pub fn and(self, other: Self) -> Self {
         Self { choices: vec![("pair 0".to_owned(), Choice::Both(self, other))] }
@@ -169,7 +168,7 @@ impl Scope {
         let found = self.first(&mut |source| source.find(head));
         found.map_err(|_| missing("The request names two users that differ."))?.ok_or_else(|| {
             tracing::warn!(scope = ?self, "found no user; does authentication run before this layer?");
-            missing("The request does not say whose it is.")
+            missing("The request has no signed-in user.")
         })
     }
 

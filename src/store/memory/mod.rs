@@ -30,9 +30,10 @@ const MAX_DISPLACED: usize = 128;
 
 /// Records in this process's memory: for one instance, and lost when it stops.
 ///
-/// Expired records are removed within a second. A live record is never forgotten. At seven eighths
-/// of the cap, stored responses of 1 KiB or more give way, the largest first, and leave their
-/// status. When none is left new claims are refused, and the rest is kept for runs under way.
+/// Expired records are removed within a second. A live record is never forgotten. When the store is
+/// seven eighths full, it drops stored responses of 1 KiB or more, largest first, and keeps only
+/// their status. Once there are none left to drop, it refuses new claims. The last eighth is
+/// reserved for runs that have already begun.
 #[derive(Clone)]
 pub struct MemoryStore(Arc<Shards>);
 
