@@ -297,6 +297,10 @@ impl Journal {
         loop {
             let batch: Vec<_> = {
                 let mut state = self.state.lock();
+                // A task that has been replaced runs until its next await, and must take no records.
+                if state.restorer.as_ref().map(AbortHandle::id) != tokio::task::try_id() {
+                    return;
+                }
                 if state.unrestored.is_empty() {
                     (state.unrestored, state.restorer) = (VecDeque::new(), None);
                     break;
