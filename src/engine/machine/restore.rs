@@ -8,7 +8,9 @@ use std::time::Duration;
 use super::hold::Swap;
 use super::settle::doubt;
 use crate::RecordId;
-use crate::format::{Notes, Owner, Preface, Record, State, StepState, Unsettled};
+use crate::format::{
+    Notes, Owner, Preface, Record, Remembers, State, StepRecord, StepState, Unsettled,
+};
 use crate::store::{Entry, Write};
 
 /// Every answer starts with its status.
@@ -73,19 +75,31 @@ pub(crate) fn restore(id: RecordId, kept: &Entry, found: Option<&Entry>) -> Opti
         Journaled::Doubt => {
             let ours = Unsettled::decode(&kept.value)?;
             let again = || if has_steps(&ours) { freeze(id, &ours, kept.ttl) } else { as_it_was() };
+            // The store has every step that the run began, so it can be resumed as after a crash.
+            let end_claim = |claim: &Unsettled| match has_steps(&ours) {
+                true => restart_grace(id, claim, &ours, kept.ttl),
+                false => as_it_was(),
+            };
             match found.map(|found| (found, Unsettled::decode(&found.value))) {
                 None => again(),
-                Some((found, None)) => is_older_free(&found.value, ours.owner).then(again)?,
+                Some((found, None)) if !is_older_free(&found.value, ours.owner) => return None,
+                Some((found, None)) if may_have_freed(&found.value, &ours) => {
+                    restart_grace(id, &ours, &ours, kept.ttl)
+                }
+                Some((_, None)) => again(),
                 Some((_, Some(theirs))) if is_frozen(&theirs) => return None,
-                Some((_, Some(theirs))) if lacks_steps(&theirs, &ours) => again(),
+                Some((_, Some(theirs))) if has_lost_steps(&theirs, &ours) => again(),
                 Some((found, Some(theirs))) => match theirs.is_pending {
+                    _ if missing_steps(&theirs, &ours).next().is_some() => {
+                        restart_grace(id, &theirs, &ours, found.ttl.max(kept.ttl))
+                    }
                     // Our run's earlier claim does not say how the run ended.
-                    true if theirs.owner == ours.owner && !ours.is_pending => again(),
+                    true if theirs.owner == ours.owner && !ours.is_pending => end_claim(&theirs),
                     true if !theirs.submit.has_lapsed(found.ttl) => return None,
                     // Our run's earlier lease makes the grace look older than it is.
-                    true if theirs.owner == ours.owner => again(),
+                    true if theirs.owner == ours.owner => end_claim(&theirs),
                     _ if theirs.last_run() == ours.last_run() => return None,
-                    _ => restart_grace(id, &theirs, found.ttl.max(kept.ttl)),
+                    _ => restart_grace(id, &theirs, &ours, found.ttl.max(kept.ttl)),
                 },
             }
         }
@@ -126,14 +140,33 @@ fn has_steps(doubt: &Unsettled) -> bool {
     doubt.notes.as_ref().is_some_and(|notes| notes.has_begun)
 }
 
-/// Whether a retry that trusted `theirs` could repeat a step that `ours` knows of.
-fn lacks_steps(theirs: &Unsettled, ours: &Unsettled) -> bool {
-    let mut steps = ours.notes.iter().flat_map(|notes| &notes.steps);
-    steps.any(|step| match theirs.notes.as_ref().and_then(|notes| notes.step(&step.name)) {
-        None => true,
-        Some(StepState::Open) => step.state != StepState::Open,
-        Some(StepState::Finished(_) | StepState::ValueLost) => false,
-    })
+fn steps_of(doubt: &Unsettled) -> impl Iterator<Item = &StepRecord> {
+    doubt.notes.iter().flat_map(|notes| &notes.steps)
+}
+
+/// The steps of `ours` that a retry which trusted `theirs` could repeat.
+fn missing_steps<'a>(
+    theirs: &'a Unsettled,
+    ours: &'a Unsettled,
+) -> impl Iterator<Item = &'a StepRecord> {
+    steps_of(ours).filter(|step| steps_of(theirs).all(|known| known.name != step.name))
+}
+
+/// Whether `theirs` lacks a step because it is older. It can also lack an open step because a later
+/// run or a reconciler has found that the step had no effect.
+fn has_lost_steps(theirs: &Unsettled, ours: &Unsettled) -> bool {
+    let is_older = theirs.owner == ours.owner || theirs.owner == ours.submit.series;
+    // A frozen doubt lists even its finished steps as open.
+    let is_certain = is_older || is_frozen(ours);
+    missing_steps(theirs, ours).any(|step| is_certain || step.state != StepState::Open)
+}
+
+/// Whether this free value may come from finding that the open steps of `ours` had no effect.
+fn may_have_freed(value: &[u8], ours: &Unsettled) -> bool {
+    let follows_doubt = |(_, rest)| Remembers::decode(rest) != Remembers::Nothing;
+    has_steps(ours)
+        && Record::decode(value).is_some_and(follows_doubt)
+        && steps_of(ours).all(|step| step.state == StepState::Open)
 }
 
 /// A doubt that only an operator can settle, because later steps may have been lost. No retry
@@ -152,9 +185,11 @@ fn is_frozen(doubt: &Unsettled) -> bool {
 }
 
 /// The store may have an older run of the submit, whose grace is over while the effect of ours can
-/// still land. So that doubt waits for a whole grace again.
-fn restart_grace(id: RecordId, theirs: &Unsettled, time_left: Duration) -> Write {
-    restored_doubt(id, theirs, &with_full_grace(theirs), time_left)
+/// still land. So that doubt waits for a whole grace again, and has our open steps too.
+fn restart_grace(id: RecordId, theirs: &Unsettled, ours: &Unsettled, time_left: Duration) -> Write {
+    let mut notes = with_full_grace(theirs);
+    missing_steps(theirs, ours).for_each(|step| notes.set_step(&step.name, StepState::Open));
+    restored_doubt(id, theirs, &notes, time_left)
 }
 
 fn restored_doubt(id: RecordId, of: &Unsettled, notes: &Notes<'_>, time_left: Duration) -> Write {
@@ -178,7 +213,7 @@ fn with_full_grace(doubt: &Unsettled) -> Notes<'static> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::format::{StepRecord, Submit};
+    use crate::format::Submit;
 
     const DAY: Duration = Duration::from_hours(24);
     const ID: RecordId = RecordId::from_bytes([0; 32]);
@@ -233,6 +268,10 @@ mod tests {
         entry(owner, State::Free { series: [FIRST; 16] }, &[], DAY)
     }
 
+    fn freed_from_doubt(owner: u8) -> Entry {
+        entry(owner, State::Free { series: [FIRST; 16] }, Remembers::Doubt.as_bytes(), DAY)
+    }
+
     fn outcome(kept: &Entry, found: Option<&Entry>) -> &'static str {
         let Some(Swap { expected, write }) = restore(ID, kept, found) else { return "left" };
         assert_eq!((expected, write.ttl), (found.map(|found| found.value.clone()), kept.ttl));
@@ -243,10 +282,20 @@ mod tests {
         assert!(is_restored_doubt(&write.value) && doubt.submit.payload == submit().payload);
         assert_eq!(doubt.notes.as_ref().unwrap().served_ms, 0);
         if !is_frozen(&doubt) {
+            let ours = Unsettled::decode(&kept.value).unwrap();
+            assert_eq!(missing_steps(&doubt, &ours).count(), 0);
             return "grace restarted";
         }
         assert!(!write.value.windows(6).any(|bytes| bytes == b"secret"));
         "frozen"
+    }
+
+    #[test]
+    fn a_frozen_doubt_is_frozen_again_after_another_loss() {
+        let frozen = restore(ID, &in_doubt(THIRD, "AB"), None).unwrap().write;
+        let kept = Entry::new(frozen.value, frozen.ttl);
+        let again = restore(ID, &kept, Some(&in_doubt(SECOND, "A"))).unwrap().write;
+        assert!(is_frozen(&Unsettled::decode(&again.value).unwrap()));
     }
 
     #[test]
@@ -279,6 +328,14 @@ mod tests {
             (in_doubt(SECOND, "Ab"), Some(in_doubt(SECOND, "Ab")), "left"),
             (in_doubt(SECOND, "Ab"), Some(in_doubt(THIRD, "ABc")), "grace restarted"),
             (in_doubt(SECOND, "Ab"), Some(running(THIRD, 0, "AB")), "left"),
+            (in_doubt(SECOND, "AB"), Some(running(SECOND, 0, "Ab")), "grace restarted"),
+            (lapsed(SECOND, "AB"), Some(lapsed(SECOND, "Ab")), "grace restarted"),
+            (in_doubt(SECOND, "Ab"), Some(running(SECOND, 0, "A")), "frozen"),
+            (in_doubt(SECOND, "Ab"), Some(in_doubt(THIRD, "A")), "grace restarted"),
+            (in_doubt(SECOND, "AB"), Some(in_doubt(THIRD, "A")), "frozen"),
+            (in_doubt(SECOND, "a"), Some(freed_from_doubt(THIRD)), "grace restarted"),
+            (in_doubt(SECOND, "Ab"), Some(freed_from_doubt(THIRD)), "frozen"),
+            (in_doubt(SECOND, "a"), Some(free(THIRD)), "frozen"),
             (free(SECOND), None, "left"),
         ];
         for (case, (kept, found, expected)) in cases.iter().enumerate() {
