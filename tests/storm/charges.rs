@@ -4,14 +4,15 @@ use std::io::Write;
 use std::net::{Ipv4Addr, TcpStream};
 use std::sync::Arc;
 
+use axum::response::IntoResponse;
 use axum::routing::{MethodRouter, post};
 use http::{Response, StatusCode};
-use tower_once::{Attempt, BoxError, Doubt, Resolution};
+use tower_once::{Attempt, BoxError, Doubt, Outcome, Resolution};
 
 use crate::ledger::Kind;
 use crate::limit::Trap;
 use crate::provider::{Provider, booking};
-use crate::server::work;
+use crate::work;
 
 pub const FOUND: &str = "reconciled as done";
 
@@ -22,15 +23,17 @@ pub fn handler(provider: Arc<Provider>, trap: Option<Trap>) -> MethodRouter {
             // With no await since the pause, at which the layer could drop the run.
             let mut provider = TcpStream::connect((Ipv4Addr::LOCALHOST, provider.port)).unwrap();
             provider.write_all(booking(&id, submit, Kind::Charge).as_bytes()).unwrap();
-            return Err(StatusCode::BAD_GATEWAY);
+            return StatusCode::BAD_GATEWAY.into_response();
         }
         work().await;
         if rand::random_ratio(1, 50) {
-            return Err(StatusCode::SERVICE_UNAVAILABLE);
+            return (StatusCode::SERVICE_UNAVAILABLE, Outcome::Failed, ()).into_response();
         }
         let receipt = provider.book(id, submit, Kind::Charge).await;
         work().await;
-        receipt.map(|receipt| receipt.to_string()).map_err(|_| StatusCode::BAD_GATEWAY)
+        // As a proxy in front of the provider would answer, whether or not the call was booked.
+        let relayed = StatusCode::SERVICE_UNAVAILABLE;
+        receipt.map(|receipt| receipt.to_string()).map_err(|_| relayed).into_response()
     })
 }
 

@@ -56,9 +56,9 @@ impl Fleet {
         self.replace(rand::random_range(1..SERVERS)).await;
     }
 
-    /// Replaces the servers with the next release one by one, with requests under way.
-    pub async fn deploy(&mut self) {
-        self.setup.release += 1;
+    /// Replaces the servers with this release one by one, with requests under way.
+    pub async fn deploy(&mut self, release: u64) {
+        self.setup.release = release;
         for number in 0..SERVERS {
             self.replace(number).await;
         }

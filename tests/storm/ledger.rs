@@ -9,10 +9,10 @@ const FILE: &str = "ledger";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Reserve,
+    Screen,
     Charge,
     Book,
     Receipt,
-    Reward,
     Refund,
     Release,
 }
@@ -38,7 +38,7 @@ impl Effect {
 impl Kind {
     pub fn from_number(number: i64) -> Self {
         use Kind::*;
-        [Reserve, Charge, Book, Receipt, Reward, Refund, Release][number as usize]
+        [Reserve, Screen, Charge, Book, Receipt, Refund, Release][number as usize]
     }
 }
 
@@ -64,18 +64,16 @@ impl Ledger {
     }
 }
 
-/// Runs a statement that adds `$effect` to the ledger's table, in the transaction `$tx`.
+/// Gives the future of a statement that adds `$effect` to the ledger's table.
 macro_rules! insert {
     (MySql, $($rest:tt)*) => { insert!("INSERT INTO ledger VALUES (?, ?, ?)", $($rest)*) };
     (Postgres, $($rest:tt)*) => { insert!("INSERT INTO ledger VALUES ($1, $2, $3)", $($rest)*) };
-    ($statement:literal, $tx:expr, $effect:expr) => {
-        async {
-            let $crate::ledger::Effect { submit, kind, receipt } = $effect;
-            let mut connection = $tx.lock().await?;
-            let insert = sqlx::query($statement).bind(submit).bind(kind as i64).bind(receipt);
-            insert.execute(&mut *connection).await?;
-            Ok::<_, tower_once::BoxError>(receipt)
-        }
+    ($statement:literal, $connection:expr, $effect:ident) => {
+        sqlx::query($statement)
+            .bind($effect.submit)
+            .bind($effect.kind as i64)
+            .bind($effect.receipt)
+            .execute($connection)
     };
 }
 pub(crate) use insert;

@@ -2,7 +2,7 @@
 //!
 //! A call is one line over TCP, and so is its reply. `?` stands for a timeout or a lost reply.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -26,11 +26,14 @@ struct Books {
     ledger: Ledger,
     receipts: HashMap<u128, i64>,
     calls: u64,
+    /// The bookings, by submit and kind, whose next reply is to be lost.
+    doomed: HashSet<(i64, i64)>,
     counts: BTreeMap<String, u64>,
 }
 
 pub async fn serve(listener: TcpListener, ledger: Ledger) {
-    let books = Books { ledger, receipts: HashMap::new(), calls: 0, counts: BTreeMap::new() };
+    let (receipts, doomed, counts) = Default::default();
+    let books = Books { ledger, receipts, calls: 0, doomed, counts };
     let books = Arc::new(Mutex::new(books));
     while let Ok((stream, _)) = listener.accept().await {
         tokio::spawn(converse(stream, Arc::clone(&books)));
@@ -58,7 +61,9 @@ fn reply(shared: &Arc<Mutex<Books>>, line: &str) -> String {
             books.calls += 1;
             // More goes wrong for those who leave, so that even a short run gives the sweep work.
             let is_unlucky = never_retries(effect.submit) && rand::random_ratio(1, 20);
+            let is_doomed = books.doomed.remove(&(effect.submit, kind as i64));
             match books.calls {
+                _ if is_doomed => _ = books.book(id, effect, sent),
                 call if call % 2000 == 101 => books.count("lost calls"),
                 call if call % 200 == 102 => {
                     books.count("late bookings");
@@ -78,6 +83,11 @@ fn reply(shared: &Arc<Mutex<Books>>, line: &str) -> String {
         }
         ["find", _] if rand::random_ratio(1, 20) => UNKNOWN.to_owned(),
         ["find", name] => books.receipts.get(&id(name)).map_or(NOT_FOUND.into(), i64::to_string),
+        ["doom", submit, kind] => {
+            books.doomed.insert((submit.parse().unwrap(), kind.parse().unwrap()));
+            String::new()
+        }
+        ["doomed"] => books.doomed.len().to_string(),
         ["count", ..] => {
             books.count(&line["count ".len()..]);
             String::new()
@@ -131,6 +141,15 @@ impl Provider {
     pub async fn find(&self, id: String) -> Result<Option<i64>, BoxError> {
         let reply = self.call(format!("find {id}\n")).await?;
         Ok(if reply == NOT_FOUND { None } else { Some(reply.parse()?) })
+    }
+
+    /// Makes the provider lose its reply to this booking, once.
+    pub async fn lose_reply_to(&self, submit: i64, kind: Kind) {
+        self.call(format!("doom {submit} {}\n", kind as i64)).await.unwrap();
+    }
+
+    pub async fn has_lost_the_reply(&self) -> bool {
+        self.call("doomed\n".to_owned()).await.unwrap() == "0"
     }
 
     /// Adds to the report. The provider keeps the counts, since it is never killed.

@@ -4,42 +4,45 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::response::IntoResponse;
 use axum::routing::{MethodRouter, post};
 use http::StatusCode;
-use sqlx::pool::PoolOptions;
-use sqlx::{MySql, Postgres};
 use testbed::{Sentinel, eventually};
-use tokio::time::sleep;
 use tower_once::store::{MySqlStore, PostgresStore, RedisStore};
-use tower_once::{OnceBuilder, OnceLayer, Scope, Tx};
+use tower_once::{Keyring, OnceBuilder, OnceLayer, Outcome, Scope};
 
 use crate::backend::Store;
 use crate::child::Setup;
-use crate::ledger::{Effect, Kind, Ledger, insert};
+use crate::forgetting::Topology;
+use crate::ledger::{Effect, Kind, Ledger};
 use crate::payments::Payments;
 use crate::provider::Provider;
-use crate::{Handler, Storm, charges, limit};
+use crate::{Handler, Storm, charges, limit, transactions, work};
 
 pub const LEASE: Duration = Duration::from_secs(2);
 /// The longest pause and a late booking take about two seconds of it. The rest is for a busy
 /// machine, where a call can wait long in the provider's queue.
 pub const GRACE: Duration = Duration::from_secs(8);
 pub const STORE_TIMEOUT: Duration = Duration::from_millis(600);
+/// Where Redis forgets, a second layer guards this route, and encrypts its records.
+pub const ENCRYPTED_PATH: &str = "/encrypted";
+/// With `replica_acks`. It is full early in a run, so that its growth hides no leak.
+const SMALL_JOURNAL_BYTES: usize = 1 << 20;
 
 /// Evaluates `$body` with a builder on the store, which has another type for each store.
 macro_rules! with_builder {
     ($store:expr, $urls:expr, |$builder:ident| $body:expr) => {
         match $store {
-            Store::Redis => {
+            Store::Redis | Store::Forgetful(_) => {
                 let $builder = builder(on_redis($urls).await);
                 $body
             }
             Store::MariaDb => {
-                let $builder = builder(on_sql!(MySql, MySqlStore, $urls));
+                let $builder = builder(on_sql!(MySqlStore, $urls));
                 $body
             }
             Store::Postgres => {
-                let $builder = builder(on_sql!(Postgres, PostgresStore, $urls));
+                let $builder = builder(on_sql!(PostgresStore, $urls));
                 $body
             }
         }
@@ -47,35 +50,30 @@ macro_rules! with_builder {
 }
 
 macro_rules! on_sql {
-    ($database:ty, $store:ty, $urls:expr) => {{
-        let pool = PoolOptions::<$database>::new().acquire_timeout(Duration::from_secs(5));
-        let store = <$store>::new(pool.connect_lazy(&$urls[0]).unwrap());
+    ($store:ty, $urls:expr) => {{
+        let store = <$store>::new(transactions::pool(&$urls[0]));
         eventually("the table exists", || async { store.migrate().await.ok() }).await;
         store
-    }};
-}
-
-macro_rules! transactional {
-    ($database:ident, $store:ty, $urls:expr) => {{
-        let book = |tx: Tx<$database>, submit: String| async move {
-            let broken = StatusCode::INTERNAL_SERVER_ERROR;
-            let effect = Effect::new(submit.parse().unwrap(), Kind::Charge);
-            let receipt = insert!($database, tx, effect).await.map_err(|_| broken)?;
-            work().await;
-            if rand::random_ratio(1, 50) { Err(broken) } else { Ok(receipt.to_string()) }
-        };
-        (builder(on_sql!($database, $store, $urls)).transactional().build(), post(book))
     }};
 }
 
 pub async fn app(storm: Storm, setup: &Setup) -> Router {
     let (urls, provider) = (&setup.urls, Provider::at(setup.provider_port));
     let (once, handler) = match (storm.handler, storm.store) {
-        (Handler::Plain, Store::Redis) => {
-            (builder(on_redis(urls).await).build(), plain(Ledger::open(&setup.directory)))
+        (_, Store::Forgetful(topology)) => return on_forgetful_redis(storm, topology, setup).await,
+        (Handler::Plain | Handler::Unjournaled, Store::Redis) => {
+            (builder(on_redis(urls).await).build(), plain(setup))
         }
-        (Handler::Plain, Store::MariaDb) => transactional!(MySql, MySqlStore, urls),
-        (Handler::Plain, Store::Postgres) => transactional!(Postgres, PostgresStore, urls),
+        (Handler::Plain | Handler::Unjournaled | Handler::Completing, store) => {
+            let once = match store {
+                Store::MariaDb => builder(on_sql!(MySqlStore, urls)).transactional().build(),
+                _ => builder(on_sql!(PostgresStore, urls)).transactional().build(),
+            };
+            match storm.handler {
+                Handler::Completing => (once, transactions::with_completion(store, &urls[0])),
+                _ => (once, transactions::with_tx(store)),
+            }
+        }
         (Handler::Reconciled | Handler::PausedTooLong, _) => {
             let provider = Arc::new(provider);
             let trap = (storm.handler == Handler::PausedTooLong).then(|| limit::Trap::of(setup));
@@ -95,11 +93,32 @@ pub async fn app(storm: Storm, setup: &Setup) -> Router {
         }
     };
     let once = once.unwrap();
-    if storm.handler != Handler::Plain {
+    if storm.handler.has_reconciler() {
         // A sweep reads the whole store, which a longer run makes larger.
         tokio::spawn(once.sweep_every(Duration::from_secs(1 + crate::requests() / 100_000)));
     }
     Router::new().route("/", handler).layer(once)
+}
+
+async fn on_forgetful_redis(storm: Storm, topology: Topology, setup: &Setup) -> Router {
+    let connect = || async {
+        let store = match crate::setting("STORM_JOURNAL_BYTES") {
+            _ if storm.handler == Handler::Unjournaled => RedisStore::builder().journal_bytes(0),
+            Some(bytes) => RedisStore::builder().journal_bytes(bytes as usize),
+            None => RedisStore::builder(),
+        };
+        match topology {
+            Topology::Single => store.connect(&setup.urls[0]).await.ok(),
+            Topology::Sentinel => store.connect_sentinel(&setup.urls, Sentinel::NAME).await.ok(),
+            Topology::Cluster => store.connect_cluster(&setup.urls).await.ok(),
+        }
+    };
+    let store = eventually("Redis takes connections", connect).await;
+    let unencrypted = builder(store.clone()).build().unwrap();
+    let encrypted = builder(store).encrypt(Keyring::new([7; 32])).build().unwrap();
+    Router::new()
+        .route("/", plain(setup).layer(unencrypted))
+        .route(ENCRYPTED_PATH, plain(setup).layer(encrypted))
 }
 
 /// A layer with no reconciler, through which the storm only reads.
@@ -115,25 +134,29 @@ fn builder<S: tower_once::store::Store>(store: S) -> OnceBuilder<S> {
 async fn on_redis(urls: &[String]) -> RedisStore {
     let connect = || async {
         let builder = RedisStore::builder().replica_acks(1).replica_timeout(STORE_TIMEOUT / 3);
-        builder.connect_sentinel(urls, Sentinel::NAME).await.ok()
+        builder.journal_bytes(SMALL_JOURNAL_BYTES).connect_sentinel(urls, Sentinel::NAME).await.ok()
     };
     eventually("Redis takes connections", connect).await
 }
 
-fn plain(ledger: Ledger) -> MethodRouter {
-    let ledger = Arc::new(ledger);
+/// After its effect, the plain handler passes on another service's 503 for these submits.
+pub fn relays_a_503(submit: i64) -> bool {
+    submit % 1001 == 7
+}
+
+fn plain(setup: &Setup) -> MethodRouter {
+    let ledger = Arc::new(Ledger::open(&setup.directory));
     post(|submit: String| async move {
         work().await;
         if rand::random_ratio(1, 50) {
-            return Err(StatusCode::SERVICE_UNAVAILABLE);
+            return (StatusCode::SERVICE_UNAVAILABLE, Outcome::Failed, ()).into_response();
         }
         let effect = Effect::new(submit.parse().unwrap(), Kind::Charge);
         ledger.append(effect);
         work().await;
-        Ok(effect.receipt.to_string())
+        if relays_a_503(effect.submit) {
+            return StatusCode::SERVICE_UNAVAILABLE.into_response();
+        }
+        effect.receipt.to_string().into_response()
     })
-}
-
-pub async fn work() {
-    sleep(Duration::from_millis(rand::random_range(0..2))).await;
 }
