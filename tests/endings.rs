@@ -293,7 +293,6 @@ async fn reconciler(case: Arc<Case>) -> String {
         (1, 0, 0, 0) => "done",
         (0, 1, 0, 0) => "freed",
         (0, 0, 1, 1) => "failed",
-        (0, 0, 0, 1) => "left",
         _ => panic!("{sweep:?}"),
     };
     let id = once.record_id(&[], &Method::POST, "/", "k").unwrap();
@@ -306,7 +305,8 @@ async fn a_reconciler() {
     let cases = [
         (Mode::Plain, "freed Free"),
         (Mode::IgnoresSteps, "freed Free"),
-        (Mode::FinishesStep, "left InDoubt"),
+        // "No effect" cannot be true of a submit whose steps have all finished.
+        (Mode::FinishesStep, "failed InDoubt"),
     ];
     let rows = join_all(cases.map(|(mode, _)| row(mode, reconciler))).await;
     for ((mode, no_effect), row) in cases.into_iter().zip(rows) {
