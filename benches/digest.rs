@@ -82,7 +82,7 @@ fn report(name: &str, content_type: &str, body: String) -> io::Result<()> {
     let (head, body) = (head(content_type), Bytes::from(body));
     let is_json = content_type == JSON;
     let [digest, parse, hash] = median_nanos([
-        &|| _ = black_box(Payload::Canonical.digest(black_box(&head), black_box(&body))),
+        &|| _ = black_box(Payload::Canonical.fingerprint(black_box(&head), black_box(&body))),
         &|| {
             let value = is_json.then(|| serde_json::from_slice::<Value>(black_box(&body)));
             black_box(value.transpose().expect("the body is JSON"));
@@ -140,7 +140,7 @@ fn memory_probe(content_type: &str, len: usize) -> io::Result<()> {
     io::stdin().read_exact(&mut body)?;
     let (head, body) = (head(content_type), Bytes::from(body));
     let before = peak_resident_bytes()?;
-    black_box(Payload::Canonical.digest(&head, &body));
+    black_box(Payload::Canonical.fingerprint(&head, &body).expect("the body is within limits"));
     println!("{}", peak_resident_bytes()? - before);
     Ok(())
 }

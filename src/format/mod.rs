@@ -1,4 +1,4 @@
-//! The bytes of a stored value, which every later release must read. See `docs/architecture.md`.
+//! The bytes of a stored value, which every later release must read. See `docs/stored-format.md`.
 //!
 //! A value is a [`Record`], followed by the [`Notes`] of an unsettled record, the [`Preface`] and
 //! answer of a done one, or what a free one [`Remembers`].

@@ -12,12 +12,12 @@ use crate::body::SendBody;
 use crate::digest::{self, Digest};
 use crate::engine::Kind;
 use crate::format::Origin;
-use crate::request::payload::{self, Fingerprint};
+use crate::request::payload::{self, Fingerprint, LongHeader};
 use crate::request::{User, buffer, host, key};
 use crate::response::grpc;
 use crate::response::replay::Replays;
 use crate::response::stored::{Cookies, Keep};
-use crate::{Attempt, Body, Protocol, RecordId, Rejection};
+use crate::{Attempt, Body, Protocol, RecordId, Rejection, RejectionKind};
 
 /// A request that is a submit.
 pub(super) struct Identified<'a> {
@@ -144,7 +144,11 @@ impl Options {
     ) -> Result<Identified<'a>, Rejection> {
         let whole_path = self.http.path(head);
         let (method, path) = (head.method.as_str().as_bytes(), whole_path.as_bytes());
-        let Fingerprint { digest: payload, order } = self.payload.fingerprint(head, body)?;
+        let Fingerprint { digest: payload, order } =
+            self.payload.fingerprint(head, body).map_err(|LongHeader| {
+                let detail = "A header of a multipart field has more than 64 parameters.";
+                Rejection::new(RejectionKind::BodyUnreadable, detail)
+            })?;
         let payload = self.with_headers(payload, &head.headers);
         let payload_bytes = payload.as_ref().map_or(&[][..], |digest| digest);
         let id = |kind, identity: &[&[u8]]| user.record_id(&self.setup.namespace, kind, identity);

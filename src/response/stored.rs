@@ -1,5 +1,5 @@
 //! A response as a record's answer: the status and then, if it is kept, the headers, the trailers
-//! and the body. See `docs/architecture.md`.
+//! and the body. See `docs/stored-format.md`.
 
 use bytes::Bytes;
 use http::header::{CONNECTION, SET_COOKIE};

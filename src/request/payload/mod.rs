@@ -1,6 +1,7 @@
 //! Digests of what a request carries.
 //!
-//! A digest is stored, so its value can never change. `docs/architecture.md` specifies it.
+//! A digest is stored, so its value can never change. `docs/stored-format.md` specifies it.
+//! This module imports nothing from the crate, so that its benchmark can include it.
 
 mod fields;
 mod form;
@@ -20,8 +21,6 @@ use sha2::Digest;
 
 use self::fields::{Fields, HashedAs, hash_framed};
 use self::media::{Media, Syntax};
-use crate::format::Tag;
-use crate::response::{Rejection, RejectionKind};
 
 /// Offsets into a body's canonical form are 32 bits wide. A longer body is hashed as bytes.
 const MAX_PARSED_LEN: usize = 1 << 28;
@@ -76,15 +75,18 @@ impl Payload {
         })))
     }
 
-    pub(crate) fn fingerprint(&self, head: &Parts, body: &Bytes) -> Result<Fingerprint, Rejection> {
+    pub(crate) fn fingerprint(
+        &self,
+        head: &Parts,
+        body: &Bytes,
+    ) -> Result<Fingerprint, LongHeader> {
         let digest = match self {
             Self::Canonical => {
                 let media = Media::of(&head.headers);
                 if let Syntax::Multipart { boundary } = media.syntax()
                     && multipart::has_long_header(body, boundary)
                 {
-                    let detail = "A header of a multipart field has more than 64 parameters.";
-                    return Err(Rejection::new(RejectionKind::BodyUnreadable, detail));
+                    return Err(LongHeader);
                 }
                 let (digest, order) = canonical(head.uri.query().unwrap_or_default(), &media, body);
                 return Ok(Fingerprint { digest: Some(digest), order });
@@ -97,12 +99,16 @@ impl Payload {
     }
 }
 
+/// A header of a multipart field has too many parameters to parse quickly.
+#[derive(Debug)]
+pub(crate) struct LongHeader;
+
 /// What two requests with the same payload share.
 pub(crate) struct Fingerprint {
     /// `None` for [`Payload::Ignore`].
     pub(crate) digest: Option<[u8; 32]>,
     /// The order of the fields, if a name is repeated. It is stored beside the digest.
-    pub(crate) order: Option<Tag>,
+    pub(crate) order: Option<[u8; 8]>,
 }
 
 /// The digest of a request that has this JSON body and nothing else.
@@ -124,7 +130,7 @@ pub(crate) fn form_fields(head: &Parts, body: &Bytes, name: &str) -> Vec<Vec<u8>
     }
 }
 
-fn canonical(query: &str, media: &Media<'_>, body: &Bytes) -> ([u8; 32], Option<Tag>) {
+fn canonical(query: &str, media: &Media<'_>, body: &Bytes) -> ([u8; 32], Option<[u8; 8]>) {
     let (mut json, mut fields) = (None, None);
     let kind = match media.syntax() {
         _ if body.len() > MAX_PARSED_LEN => HashedAs::Opaque,

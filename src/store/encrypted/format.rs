@@ -2,7 +2,7 @@
 //!
 //! The cover is all that an instance without the key reads, and it never lets a submit run.
 //! Encryption is deterministic, so that a swap can name the bytes that it expects. Every value
-//! holds a random owner, so no two runs look alike. See `docs/architecture.md`.
+//! holds a random owner, so no two runs look alike. See `docs/stored-format.md`.
 
 use aes_siv::siv::IV_SIZE;
 use bytes::Bytes;
