@@ -194,14 +194,15 @@ async fn deliver_after_finish<B: SendBody>(
     let broken = capture.broken();
     let (report, rest) = match end.unwrap_or_else(|_| Some(End::overrun())) {
         // The client must not hear of a part as done when the rollback undoes it.
-        Some(End::Complete(_))
-            if run.lease().mode() == Mode::Transactional && capture.may_look_done() =>
+        Some(End::Complete(trailers))
+            if run.lease().mode() == Mode::Transactional
+                && capture.may_look_done(trailers.as_ref()) =>
         {
             drop(capture);
-            return Err(refusal_after(id, run.finish(broken).await, || {
+            return instead(id, run.finish(broken).await, || {
                 let detail = "This request did not succeed as a whole, so nothing was changed.";
                 Rejection::new(RejectionKind::CommitRefused, detail)
-            }));
+            });
         }
         Some(end @ End::Complete(_)) => {
             let (report, data) = capture.conclude(&end);

@@ -6,9 +6,9 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http::StatusCode;
 use http::header::CONTENT_LENGTH;
 use http::response::Parts;
+use http::{HeaderMap, StatusCode};
 use tokio::task::coop;
 
 use super::grpc;
@@ -157,9 +157,12 @@ where
     }
 
     /// Whether a body that has been read whole is no success, though its client could find one in it.
-    pub(crate) fn may_look_done(&mut self) -> bool {
+    pub(crate) fn may_look_done(&mut self, trailers: Option<&HeaderMap>) -> bool {
         let reply = self.reader.as_mut().map(|reader| reader.reply());
+        let lacks_status =
+            |frames: &Frames| frames.status().or(trailers.and_then(grpc::status)).is_none();
         matches!(reply, Some(Reply::PartlyFailed | Reply::Unreadable))
+            || self.frames.as_deref().is_some_and(lacks_status)
     }
 
     /// The report, and the bytes that the client has yet to get.

@@ -14,6 +14,7 @@ use crate::recipes::{connect, graphql, json_rpc};
 
 scenarios!(
     an_error_in_a_200_commits_nothing,
+    a_grpc_web_reply_that_cannot_be_read_is_rolled_back_and_withheld,
     nor_does_it_when_the_programs_middleware_judges_it,
     a_result_follows_the_transaction,
     a_run_that_was_killed_has_no_result,
@@ -56,6 +57,18 @@ async fn an_error_in_a_200_commits_nothing() {
         }
         assert_eq!(ledger.bookings().await - before, i64::from(is_committed), "{reply}");
     }
+}
+
+async fn a_grpc_web_reply_that_cannot_be_read_is_rolled_back_and_withheld() {
+    const COMPRESSED_TRAILERS: &[u8] = b"\0\0\0\0\x01a\x81\0\0\0\x02ok";
+    let ledger = Ledger::new(1).await;
+    let api = routes(move |run| async move {
+        run.book().await;
+        ([("content-type", "application/grpc-web+proto")], COMPRESSED_TRAILERS)
+    });
+    let app = api.layer(once(&ledger.store).build().unwrap());
+    submit(&app, "a").await.assert_refused("commit-refused");
+    assert_eq!(ledger.bookings().await, 0);
 }
 
 /// A reply, and what becomes of its retry.
