@@ -299,6 +299,10 @@ impl Lease {
     /// Stops the renewals, and gives the last write.
     pub(super) fn end(&self, ending: &Ending) -> Settlement {
         self.stop_renewing();
+        // A lock further in may have detached the handler, which must not outlive the grace.
+        if self.engine.terms.recovers() && !matches!(ending, Ending::Done(_)) {
+            self.raise(Signal::Stop);
+        }
         // Only a record that is freed needs the time, and the clock is slow.
         let elapsed =
             if matches!(ending, Ending::Done(_)) { Duration::ZERO } else { self.started.elapsed() };

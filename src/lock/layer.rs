@@ -169,17 +169,20 @@ impl LockLayer {
             return Err(misconfigured("lock", fix));
         }
         let mut held = Vec::new();
-        let taken = self.take(ids, caller.as_ref(), &mut held).await;
+        let taken = self.take(&ids, caller.as_ref(), &mut held).await;
         // The first lease can be lost during the wait for the second lock.
         let is_held = held.last().is_some_and(|run| !run.context().has_lost_a_lock());
         if let Err(error) = taken.and_then(|()| is_held.then_some(()).ok_or(LockError::Busy)) {
-            caller.iter().for_each(|caller| caller.note(Event::WasRefusedLock));
+            if let Some((caller, id)) = caller.zip(ids.get(held.len()).or(ids.first())) {
+                caller.note(Event::WasRefusedLock(*id));
+            }
             self.release(held, || Report::stated(Ruling::NoEffect)).await;
             return Err(error);
         }
 
         held.iter_mut().for_each(|run| run.set_lock_used(true));
         let Some(innermost) = held.last() else { return Err(LockError::Busy) };
+        ids.iter().for_each(|id| innermost.context().note(Event::WasGivenLock(*id)));
         innermost.context().note(Event::RanUnderLock);
         let attempt = Attempt(innermost.context().clone());
         let result = innermost.drive(async { work(attempt).await }).await;
@@ -202,7 +205,7 @@ impl LockLayer {
     /// Adds each lock to `held`. The context of each is inside that of the one before.
     async fn take(
         &self,
-        ids: Vec<RecordId>,
+        ids: &[RecordId],
         caller: Option<&Context>,
         held: &mut Vec<Run>,
     ) -> Result<(), LockError> {
@@ -211,7 +214,7 @@ impl LockLayer {
                        two users who may be the same";
             return Err(misconfigured("user", fix));
         }
-        for id in ids {
+        for &id in ids {
             let attempt = held.last().map(Run::context).or(caller).cloned();
             let run = match attempt.as_ref().and_then(|attempt| Run::retake_lock(attempt, id)) {
                 Some(run) => unused(run),

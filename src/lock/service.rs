@@ -98,13 +98,13 @@ async fn lock(
         caller,
         outer: Outer::keeping(attempt).joining(attempt.cloned()),
     };
-    claimant.claim(before_waiting).await.map_err(|verdict| {
-        attempt.iter().for_each(|attempt| attempt.note(Event::WasRefusedLock));
-        match verdict {
-            Verdict::CoolingDown(_) | Verdict::Unavailable(_) | Verdict::Withheld(_) => {
-                rejection_for(id, verdict)
-            }
-            _ => Rejection::busy(),
+    let claimed = claimant.claim(before_waiting).await;
+    let event = if claimed.is_ok() { Event::WasGivenLock(id) } else { Event::WasRefusedLock(id) };
+    attempt.iter().for_each(|attempt| attempt.note(event));
+    claimed.map_err(|verdict| match verdict {
+        Verdict::CoolingDown(_) | Verdict::Unavailable(_) | Verdict::Withheld(_) => {
+            rejection_for(id, verdict)
         }
+        _ => Rejection::busy(),
     })
 }

@@ -3,14 +3,18 @@
 use std::io;
 
 use axum::body::Body;
+use axum::extract::Request;
 use axum::handler::Handler;
+use axum::middleware::{Next, from_fn};
 use axum::{Router, routing};
 use futures_util::FutureExt;
 use http::StatusCode;
 use tokio::time::{advance, sleep, timeout};
 use tower_http::timeout::TimeoutLayer;
 use tower_once::store::MemoryStore;
-use tower_once::{Attempt, JobError, Jobs, LockBuilder, LockError, LockLayer, OnceLayer, Scope};
+use tower_once::{
+    Attempt, JobError, Jobs, LockBuilder, LockError, LockLayer, OnceLayer, Resolution, Scope,
+};
 
 use crate::support::{Runs, SECOND, builder, post};
 
@@ -152,6 +156,66 @@ async fn a_handler_keeps_the_lock_outside_a_timeout_that_it_outlives() {
         let left = async { assert_eq!(post(&app, REQUEST).await, "504") };
         assert_kept(&lock, &debits, left).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_that_a_lock_detached_does_not_outlive_the_grace() {
+    let once = OnceLayer::builder(MemoryStore::new(), Scope::shared());
+    let once = once.reconcile("debits", async |_| Ok(Resolution::NoEffect)).build().unwrap();
+    let debits = Runs::default();
+    let counted = debits.clone();
+    let debit = async move || sleep(100 * SECOND).map(|()| counted.add().to_string()).await;
+    let patience = TimeoutLayer::with_status_code(StatusCode::GATEWAY_TIMEOUT, SECOND);
+    let app = Router::new().route("/", routing::post(debit)).layer(lock().build().unwrap());
+    assert_eq!(post(&app.layer(patience).layer(once), REQUEST).await, "504");
+    sleep(200 * SECOND).await;
+    assert_eq!(debits.count(), 0);
+}
+
+/// Holds user 42's lock for the next second.
+async fn hold(lock: &LockLayer) {
+    let lock = lock.clone();
+    tokio::spawn(async move { lock.run(42, |_| sleep(SECOND)).await });
+    sleep(SECOND / 10).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_getting_the_same_lock_takes_its_refusal_back() {
+    for (second_user, retry, runs) in [(7, "in-doubt", 1), (42, "429", 2)] {
+        let (lock, debits) = (lock().build().unwrap(), Runs::default());
+        hold(&lock).await;
+        let counted = debits.clone();
+        let handler = async move || {
+            drop(lock.run(42, async |_| ()).await);
+            sleep(2 * SECOND).await;
+            lock.run(second_user, async |_| counted.add()).await.unwrap();
+            StatusCode::TOO_MANY_REQUESTS
+        };
+        let once = OnceLayer::builder(MemoryStore::new(), Scope::shared()).build().unwrap();
+        let app = Router::new().route("/", routing::post(handler)).layer(once);
+        assert_eq!(post(&app, REQUEST).await, "429");
+        assert_eq!((&post(&app, REQUEST).await[..], debits.count()), (retry, runs));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_503_after_a_second_try_for_the_lock_is_in_doubt() {
+    let (lock, debits) = (lock().build().unwrap(), Runs::default());
+    hold(&lock).await;
+    let counted = debits.clone();
+    let handler = async move || (StatusCode::SERVICE_UNAVAILABLE, counted.add().to_string());
+    let try_twice = from_fn(async |request: Request, next: Next| {
+        let (head, _) = request.into_parts();
+        let refused = next.clone().run(Request::from_parts(head.clone(), Body::empty())).await;
+        assert_eq!(refused.status(), StatusCode::CONFLICT);
+        sleep(2 * SECOND).await;
+        next.run(Request::from_parts(head, Body::empty())).await
+    });
+    let once = OnceLayer::builder(MemoryStore::new(), Scope::shared()).build().unwrap();
+    let app = Router::new().route("/", routing::post(handler));
+    let app = app.layer(lock).layer(try_twice).layer(once);
+    assert_eq!(post(&app, REQUEST).await, "503");
+    assert_eq!((&post(&app, REQUEST).await[..], debits.count()), ("in-doubt", 1));
 }
 
 #[tokio::test(start_paused = true)]

@@ -62,7 +62,8 @@ pub(crate) enum Event {
     /// Another service is at work under its downstream id.
     WorkIsUnderWay,
     RanUnderLock,
-    WasRefusedLock,
+    WasRefusedLock(RecordId),
+    WasGivenLock(RecordId),
 }
 
 /// What the [`Event`]s of a run add up to.
@@ -76,8 +77,10 @@ pub(super) struct Conduct {
     pub(super) took_downstream_id: bool,
     /// It has done something that can come with an effect.
     pub(super) has_acted: bool,
-    /// The last thing that it did was to ask for a lock in vain.
+    /// It has asked for a lock in vain, so its answer may be that refusal.
     pub(super) was_refused_lock: bool,
+    /// That lock, if there was only one. Getting it after all takes the refusal back.
+    refused_lock: Option<RecordId>,
 }
 
 /// How far this run has come through its steps.
@@ -239,14 +242,21 @@ impl Hold {
                 return (conduct.is_covered, conduct.completes_itself) = (true, true);
             }
             Event::WorkIsUnderWay => return conduct.pins_payload = true,
-            Event::WasRefusedLock => return conduct.was_refused_lock = true,
+            Event::WasRefusedLock(id) => {
+                let is_only_one = !conduct.was_refused_lock || conduct.refused_lock == Some(id);
+                conduct.refused_lock = is_only_one.then_some(id);
+                return conduct.was_refused_lock = true;
+            }
+            Event::WasGivenLock(id) => {
+                return conduct.was_refused_lock &= conduct.refused_lock != Some(id);
+            }
             Event::EffectBegins => conduct.effect_began = true,
             Event::TookDownstreamId => {
                 conduct.took_downstream_id = true;
                 // A rollback frees the key whatever the other service has done.
                 conduct.pins_payload |= self.submit.transactional;
             }
-            Event::RanUnderLock => conduct.was_refused_lock = false,
+            Event::RanUnderLock => {}
         }
         conduct.has_acted = true;
     }
