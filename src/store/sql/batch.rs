@@ -7,7 +7,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Semaphore, oneshot};
+use futures_util::FutureExt;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::timeout;
 
 use super::acquire::finish;
@@ -23,6 +24,8 @@ use crate::sync::Mutex;
 pub(super) const LONGEST_VALUE: usize = 4096;
 /// How long calls gather behind a statement, so that a stuck statement holds up no others.
 const LONGEST_WAIT: Duration = Duration::from_millis(25);
+/// After this many batches in a row a connection goes back to the pool, where others may be waiting.
+const MOST_IN_A_ROW: u8 = 16;
 
 /// What a batch did for one of its calls.
 pub(super) enum Batched {
@@ -34,11 +37,22 @@ pub(super) enum Batched {
     Skipped,
 }
 
-struct BatchedCall {
+struct BatchedCall<D: Dialect> {
     id: RecordId,
     /// `None` for a read.
     claim: Option<Write>,
     answer: oneshot::Sender<Result<Batched, StoreError>>,
+    /// Makes this call's caller the sender of the next batch.
+    baton: Option<oneshot::Sender<Baton<D>>>,
+}
+
+/// What it takes to send a batch. Passing it on saves the round trips in which the pool tests a
+/// connection and the store resets it.
+struct Baton<D: Dialect> {
+    connection: Borrowed<D>,
+    /// `None` if the batch before is taking too long.
+    lane: Option<OwnedSemaphorePermit>,
+    batches: u8,
 }
 
 /// The calls to one table that have not been sent yet.
@@ -46,7 +60,7 @@ pub(super) struct Batcher<D: Dialect> {
     pool: Arc<SharedPool<D>>,
     table: TableName,
     sql: Arc<Statements>,
-    waiting: Mutex<VecDeque<BatchedCall>>,
+    waiting: Mutex<VecDeque<BatchedCall<D>>>,
     /// Held while a batch is on its way, during which the next one gathers.
     lane: Arc<Semaphore>,
 }
@@ -68,30 +82,43 @@ impl<D: Dialect> Batcher<D> {
         id: RecordId,
         claim: Option<&Write>,
     ) -> Result<Batched, StoreError> {
-        let mut answer = self.join(id, claim.cloned());
+        let ((sender, mut answer), (baton, passed)) = (oneshot::channel(), oneshot::channel());
+        self.join(BatchedCall { id, claim: claim.cloned(), answer: sender, baton: Some(baton) });
+        let mut passed = passed.fuse();
         loop {
-            let turn = async {
-                let lane = timeout(LONGEST_WAIT, Arc::clone(&self.lane).acquire_owned()).await;
-                (lane, self.pool.writer().await)
-            };
-            let (lane, connection) = tokio::select! {
+            let baton = tokio::select! {
                 biased;
                 answer = &mut answer => return answer.unwrap_or_else(|_| Err(unanswered())),
-                turn = turn => turn,
+                Ok(baton) = &mut passed => Ok(baton),
+                baton = self.new_baton() => baton,
             };
-            let connection = match connection {
-                Ok(connection) => connection,
+            let baton = match baton {
+                Ok(baton) => baton,
                 Err(error) if claim.is_none_or(|claim| self.recall(claim)) => return Err(error),
                 // Another caller has sent this claim.
                 Err(_) => return answer.await.unwrap_or_else(|_| Err(unanswered())),
             };
             let (this, batch) = (Arc::clone(self), self.take());
-            finish(async move {
-                this.send(connection, batch).await;
-                drop(lane);
-            })
-            .await;
+            finish(async move { this.send(baton, batch).await }).await;
         }
+    }
+
+    async fn new_baton(&self) -> Result<Baton<D>, StoreError> {
+        let lane = timeout(LONGEST_WAIT, Arc::clone(&self.lane).acquire_owned()).await;
+        let lane = lane.ok().and_then(Result::ok);
+        Ok(Baton { connection: self.pool.writer().await?, lane, batches: 0 })
+    }
+
+    /// Gives the baton to the oldest call that waits, or else returns it.
+    fn pass(&self, mut baton: Baton<D>) -> Result<(), Baton<D>> {
+        baton.batches += 1;
+        if baton.lane.is_none() || baton.batches == MOST_IN_A_ROW {
+            return Err(baton);
+        }
+        let next = self.waiting.lock().front_mut().and_then(|call| call.baton.take());
+        let Some(next) = next else { return Err(baton) };
+        baton.connection.untaint();
+        next.send(baton)
     }
 
     /// Takes a claim out of the queue again. False if it has been sent.
@@ -102,23 +129,17 @@ impl<D: Dialect> Batcher<D> {
         at.and_then(|at| waiting.remove(at)).is_some()
     }
 
-    fn join(
-        &self,
-        id: RecordId,
-        claim: Option<Write>,
-    ) -> oneshot::Receiver<Result<Batched, StoreError>> {
-        let (answer, receiver) = oneshot::channel();
+    fn join(&self, call: BatchedCall<D>) {
         let mut waiting = self.waiting.lock();
         // Callers give up in the order of their coming, so the queue stays short in an outage.
         while waiting.pop_front_if(|call| call.answer.is_closed()).is_some() {}
-        waiting.push_back(BatchedCall { id, claim, answer });
-        receiver
+        waiting.push_back(call);
     }
 
     /// The oldest calls whose callers still wait, in the order of their ids. With one order, the
     /// batches of two instances cannot deadlock.
-    fn take(&self) -> Vec<BatchedCall> {
-        let (mut waiting, mut batch) = (self.waiting.lock(), Vec::<BatchedCall>::new());
+    fn take(&self) -> Vec<BatchedCall<D>> {
+        let (mut waiting, mut batch) = (self.waiting.lock(), Vec::<BatchedCall<D>>::new());
         while batch.len() < MOST_IN_A_BATCH
             && let Some(call) = waiting.pop_front()
         {
@@ -132,12 +153,17 @@ impl<D: Dialect> Batcher<D> {
         batch
     }
 
-    async fn send(&self, mut connection: Borrowed<D>, batch: Vec<BatchedCall>) {
-        let result = self.run(&mut connection, &batch).await;
-        if result.as_ref().is_ok_and(|rows| rows.iter().any(|row| row.value.is_none())) {
-            self.pool.hand_on(connection);
-        } else {
-            connection.give_back_after(&result);
+    async fn send(&self, mut baton: Baton<D>, batch: Vec<BatchedCall<D>>) {
+        baton.connection.taint();
+        let result = self.run(&mut baton.connection, &batch).await;
+        let unused = if result.is_ok() { self.pass(baton).err() } else { Some(baton) };
+        if let Some(Baton { connection, lane: _lane, .. }) = unused {
+            match &result {
+                Ok(rows) if rows.iter().any(|row| row.value.is_none()) => {
+                    self.pool.hand_on(connection)
+                }
+                result => connection.give_back_after(result),
+            }
         }
         let has_claims = batch.iter().any(|call| call.claim.is_some());
         let mut rows = D::unless_conflict(&self.table, result);
@@ -157,7 +183,7 @@ impl<D: Dialect> Batcher<D> {
     async fn run(
         &self,
         connection: &mut Borrowed<D>,
-        batch: &[BatchedCall],
+        batch: &[BatchedCall<D>],
     ) -> sqlx::Result<Vec<StoredRow>> {
         let Some(last) = batch.len().checked_sub(1) else { return Ok(Vec::new()) };
         let claims = || batch.iter().filter_map(|call| call.claim.as_ref());

@@ -231,6 +231,11 @@ impl<D: Dialect> Borrowed<D> {
         }
     }
 
+    /// Lets the pool have the connection if it is dropped before its next use.
+    pub(super) fn untaint(&mut self) {
+        self.is_reusable = true;
+    }
+
     /// To be called before the connection's state is changed.
     pub(super) fn taint(&mut self) {
         self.is_reusable = false;
