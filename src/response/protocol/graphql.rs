@@ -20,7 +20,7 @@ const BEFORE_EXECUTION: &[&str] = &[
     "Directive \"",
     "Duplicate directive \"",
     "Field \"",
-    "Fields \"",
+    "RootFields \"",
     "Fragment \"",
     "Fragment cannot ",
     "Invalid default value for argument",
@@ -44,12 +44,12 @@ const BEFORE_EXECUTION: &[&str] = &[
 ];
 
 /// The top-level fields of `data`, each with whether it has a value.
-type Fields = BTreeMap<String, Option<IgnoredAny>>;
+type RootFields = BTreeMap<String, Option<IgnoredAny>>;
 
 #[derive(Deserialize)]
 struct GraphQlResponse {
     #[serde(default, deserialize_with = "present")]
-    data: Option<Option<Fields>>,
+    data: Option<Option<RootFields>>,
     errors: Option<Vec<GraphQlError>>,
 }
 
