@@ -254,7 +254,8 @@ async fn a_lock_inside_a_reconcilers_step_is_refused() {
         }
     };
     let jobs = jobs(ledger.store.clone()).resumable().grace(Duration::from_millis(1));
-    let jobs = jobs.reconcile("bookings", reconciler).build().unwrap();
+    let jobs =
+        jobs.lookup_timeout(STORE_TIMEOUT).reconcile("bookings", reconciler).build().unwrap();
     let job = async |attempt: Attempt| -> Result<(), BoxError> {
         attempt.steps().step("quote").run(async |_| Ok::<_, BoxError>(())).await?;
         Err("it fails between its steps".into())
