@@ -267,7 +267,7 @@ fn overrule(id: RecordId, head: &Parts, finish: Finish) -> Option<Rejection> {
         Finish::Done | Finish::Freed | Finish::InDoubt { .. } => return None,
     };
     if matches!(verdict, Verdict::InDoubt(_) | Verdict::InGrace(_)) {
-        tracing::warn!(record_id = %id, status = head.status.as_u16(), "the submit is unfinished");
+        tracing::warn!(record_id = %id, handler_status = head.status.as_u16(), "the submit is unfinished");
     }
     Some(rejection_for(id, verdict))
 }

@@ -135,7 +135,7 @@ impl Rejection {
     }
 
     pub(crate) fn in_doubt(id: RecordId) -> Self {
-        tracing::warn!(record_id = %id, "refused a request that is in doubt; `resolve` settles it");
+        tracing::warn!(record_id = %id, "refused a request that is in doubt");
         Self { record_id: Some(id), ..Self::may_have_taken_effect() }
     }
 
