@@ -42,3 +42,15 @@ tests:
           - { labels: 'ALERTS{alertname="OnceReconcilerIsFailing", alertstate="firing"}', value: 1 }
           - { labels: 'ALERTS{alertname="OnceStoreIsFailing", alertstate="firing"}', value: 1 }
           - { labels: 'ALERTS{alertname="OnceLeasesAreLost", alertstate="firing"}', value: 1 }
+
+  - name: a loss of records in Redis
+    interval: 1m
+    input_series:
+      - { series: 'tower_once_sweeps_total{result="ok"}', values: 0+1x30 }
+      - { series: tower_once_store_losses_total, values: 0x4 1x25 }
+    promql_expr_test:
+      - { expr: 'count(ALERTS{alertstate="firing"})', eval_time: 4m, exp_samples: [] }
+      - expr: 'count by (alertname) (ALERTS{alertstate="firing"})'
+        eval_time: 6m
+        exp_samples: [{ labels: '{alertname="OnceStoreMayHaveLostRecords"}', value: 1 }]
+      - { expr: 'count(ALERTS{alertstate="firing"})', eval_time: 20m, exp_samples: [] }
