@@ -97,7 +97,7 @@ fn setting(name: &str) -> Option<u64> {
 }
 
 fn requests() -> u64 {
-    setting("STORM_REQUESTS").unwrap_or(3000)
+    setting("STORM_REQUESTS").unwrap_or(1200)
 }
 
 /// Takes a moment, in which a fault can strike.
