@@ -138,7 +138,9 @@ async fn nothing_that_a_client_sent_or_got_reaches_the_log() {
     for decision in decisions.split_whitespace() {
         line_with(&format!("decided decision={decision:?}"));
     }
-    for text in ["a renewal failed", "lease was lost", "gave up settling", "past `max_value`"] {
+    for text in
+        ["a renewal failed", "lease was lost", "gave up settling", "larger than `max_value`"]
+    {
         line_with(text);
     }
     let log = log();
