@@ -20,7 +20,7 @@ const BEFORE_EXECUTION: &[&str] = &[
     "Directive \"",
     "Duplicate directive \"",
     "Field \"",
-    "RootFields \"",
+    "Fields \"",
     "Fragment \"",
     "Fragment cannot ",
     "Invalid default value for argument",
