@@ -1,8 +1,6 @@
 //! Why a store call failed, and what that says about its write.
 
 use std::borrow::Cow;
-use std::error::Error;
-use std::fmt;
 use std::sync::Arc;
 
 use crate::BoxError;
@@ -21,11 +19,13 @@ pub enum StoreErrorKind {
     Unsupported,
 }
 
-/// A failed call to a store. Its [`source`](Error::source) is the driver's own error.
-#[derive(Clone, Debug)]
+/// A failed call to a store. Its [`source`](std::error::Error::source) is the driver's own error.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error(transparent)]
 pub struct StoreError(Arc<Failure>);
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
 struct Failure {
     kind: StoreErrorKind,
     message: Cow<'static, str>,
@@ -50,17 +50,5 @@ impl StoreError {
     /// What the error says about the write.
     pub fn kind(&self) -> StoreErrorKind {
         self.0.kind
-    }
-}
-
-impl fmt::Display for StoreError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.message)
-    }
-}
-
-impl Error for StoreError {
-    fn source(&self) -> Option<&(dyn Error + 'static)> {
-        self.0.source.as_deref().map(|source| source as _)
     }
 }

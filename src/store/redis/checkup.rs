@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use futures_util::TryFutureExt;
 use redis::{Cmd, Value};
 
 use super::failure::{self, refused_by};
@@ -28,15 +29,6 @@ pub(super) struct Checkup {
     answered: AtomicU64,
 }
 
-#[derive(PartialEq)]
-pub(super) enum CheckupResult {
-    /// There was nothing to ask.
-    Skipped,
-    Passed,
-    /// The server has become a replica.
-    Demoted,
-}
-
 impl Checkup {
     pub(super) fn new(
         watch: Arc<ServerWatch>,
@@ -55,15 +47,17 @@ impl Checkup {
         self.start.elapsed() > Duration::from_millis(self.answered.load(Ordering::Relaxed)) + age
     }
 
-    /// Asks what is due by way of `send`, and tells the watch.
+    /// Asks what is due by way of `send`, and tells the watch. An error refuses the call that waits
+    /// for the checkup, and is [unfit](failure::is_unfit) if the server has become a replica.
     pub(super) async fn run<F>(
         &self,
         occasion: Occasion,
         send: impl Fn(Cmd) -> F,
-    ) -> Result<CheckupResult, StoreError>
+    ) -> Result<(), StoreError>
     where
         F: Future<Output = Result<Value, StoreError>>,
     {
+        let send = |command| send(command).map_err(|error| refused_by(error.to_string(), error));
         let asked = millis(self.start.elapsed());
         let asks_questions = occasion != Occasion::Routine || self.is_older_than(INFO_PAUSE);
         if asks_questions {
@@ -75,34 +69,19 @@ impl Checkup {
                 }
                 info.read(question, &reply);
             }
-            if self.needs_primary && info.is_replica == Some(true) {
-                return Ok(CheckupResult::Demoted);
+            match info.is_replica {
+                Some(true) if self.needs_primary => return Err(failure::replica()),
+                None if self.needs_primary => self.watch.warn_of_hidden_role(),
+                _ => {}
             }
             self.watch.note_info(&info, occasion);
         }
-        if self.watch.has_canary() {
+        if self.watch.settings.has_canary {
             self.watch.raise_canary(&send).await?;
         }
         if asks_questions {
             self.answered.fetch_max(asked, Ordering::Relaxed);
         }
-        let has_asked = self.watch.has_canary() || (asks_questions && !self.questions.is_empty());
-        Ok(if has_asked { CheckupResult::Passed } else { CheckupResult::Skipped })
-    }
-
-    /// Runs the checkup ahead of a call, which is refused unless the server passes.
-    pub(super) async fn confirm<F>(
-        &self,
-        occasion: Occasion,
-        send: impl Fn(Cmd) -> F,
-    ) -> Result<(), StoreError>
-    where
-        F: Future<Output = Result<Value, StoreError>>,
-    {
-        match self.run(occasion, send).await {
-            Ok(CheckupResult::Demoted) => Err(failure::replica()),
-            Ok(_) => Ok(()),
-            Err(error) => Err(refused_by(error.to_string(), error)),
-        }
+        Ok(())
     }
 }

@@ -10,8 +10,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use redis::aio::ConnectionLike;
-use redis::{Cmd, Pipeline, Value};
+use redis::{Cmd, Value};
 
 use super::failure;
 use crate::RecordId;
@@ -62,26 +61,18 @@ pub(super) fn set(key: &RedisKey, value: &[u8], ttl: Duration) -> Cmd {
     command
 }
 
-/// An insert that no server applies, for its zero expiry. The error tells whether the server
-/// takes writes from this user, and whether it knows `SET NX GET`.
-pub(super) fn probe(key: &RedisKey) -> Cmd {
-    set(key, b"", Duration::ZERO)
-}
-
 /// A read of the value alone, which a full primary answers and a replica does not.
 pub(super) fn get(key: &RedisKey) -> Cmd {
     redis::cmd("GETEX").arg(key.as_bytes()).take()
 }
 
 pub(super) fn insert(by: ScriptNaming, key: &RedisKey, write: &Write) -> Cmd {
-    let mut command = INSERT.call(by, write.value.len());
-    command.arg(key.as_bytes());
-    with_write(command, write)
+    with_write(INSERT.call(by, key.as_bytes(), write.value.len()), write)
 }
 
 pub(super) fn swap(by: ScriptNaming, key: &RedisKey, expected: &[u8], write: &Write) -> Cmd {
-    let mut command = SWAP.call(by, expected.len() + write.value.len());
-    command.arg(key.as_bytes()).arg(expected);
+    let mut command = SWAP.call(by, key.as_bytes(), expected.len() + write.value.len());
+    command.arg(expected);
     with_write(command, write)
 }
 
@@ -97,16 +88,14 @@ pub(super) fn set_if_equal(key: &RedisKey, expected: &[u8], value: &[u8], ttl: D
 /// stays as it is, so that a lost reply cannot hide the loss. The braces put the key in the slot
 /// of `neighbour`.
 pub(super) fn raise_canary(neighbour: RecordId, name: u128, least: u64) -> Cmd {
-    let mut command = CANARY.call(ScriptNaming::Source, 0);
-    command.arg(format!("once:canary:{name:032x}:{{once:{neighbour}}}"));
+    let key = format!("once:canary:{name:032x}:{{once:{neighbour}}}");
+    let mut command = CANARY.call(ScriptNaming::Source, key.as_bytes(), 0);
     command.arg(least).arg(millis(CANARY_LIFETIME));
     command
 }
 
 pub(super) fn read(by: ScriptNaming, key: &RedisKey) -> Cmd {
-    let mut command = READ.call(by, 0);
-    command.arg(key.as_bytes());
-    command
+    READ.call(by, key.as_bytes(), 0)
 }
 
 fn with_write(mut command: Cmd, write: &Write) -> Cmd {
@@ -138,21 +127,6 @@ pub(super) fn entry(reply: Value) -> Result<Option<Entry>, StoreError> {
         },
         other => Err(failure::of_reply(other)),
     }
-}
-
-/// Sends the commands with no other between them, and gives one reply for each. The server's
-/// errors are replies.
-pub(super) async fn exchange(
-    connection: &mut impl ConnectionLike,
-    commands: impl IntoIterator<Item = Cmd>,
-) -> Result<Vec<Value>, StoreError> {
-    let mut pipeline = Pipeline::new();
-    for command in commands {
-        pipeline.add_command(command);
-    }
-    let replies = connection.req_packed_commands(&pipeline, 0, pipeline.len()).await;
-    let replies = replies.map_err(failure::unanswered)?;
-    if replies.len() == pipeline.len() { Ok(replies) } else { Err(failure::unreadable()) }
 }
 
 /// Room for a command's name, digest, key and numbers.
@@ -226,13 +200,13 @@ impl Script {
     }
 
     /// The start of a call on one key, with room for `size` bytes of values.
-    fn call(&self, by: ScriptNaming, size: usize) -> Cmd {
+    fn call(&self, by: ScriptNaming, key: &[u8], size: usize) -> Cmd {
         let mut command = Cmd::with_capacity(8, OVERHEAD + size);
         match by {
             ScriptNaming::Digest => command.arg("EVALSHA").arg(self.digest.as_str()),
             ScriptNaming::Source => command.arg("EVAL").arg(self.source.as_str()),
         };
-        command.arg(1);
+        command.arg(1).arg(key);
         command
     }
 }

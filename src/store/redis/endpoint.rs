@@ -49,7 +49,8 @@ pub(super) enum Address {
 /// One of the primaries that hold a store's records.
 #[derive(Clone)]
 pub(super) enum RedisShard {
-    Only,
+    /// The only one or, on a cluster's connection, the one that the command leads to.
+    Any,
     /// A cluster's node, by its first slot and its address.
     #[cfg(feature = "redis-cluster")]
     Of(u16, Address),
@@ -194,7 +195,7 @@ impl Endpoint {
         }
     }
 
-    async fn open(&self) -> io::Result<Box<dyn RedisStream>> {
+    async fn open(&self) -> io::Result<Box<dyn AsyncStream + Send + Unpin>> {
         match &self.address {
             Address::Tcp(host, port) => {
                 let connect = || async {
@@ -259,7 +260,3 @@ async fn in_batches(driver: impl Future<Output = ()>) {
     })
     .await;
 }
-
-trait RedisStream: AsyncStream + Send + Unpin {}
-
-impl<S: AsyncStream + Send + Unpin> RedisStream for S {}

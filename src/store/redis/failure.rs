@@ -101,6 +101,11 @@ pub(super) fn unanswered(error: RedisError) -> StoreError {
     StoreError::with_source(StoreErrorKind::Uncertain, "the connection to Redis failed", error)
 }
 
+/// The same error, for a write of which another copy or another part may have landed.
+pub(super) fn uncertain(error: StoreError) -> StoreError {
+    StoreError::with_source(StoreErrorKind::Uncertain, error.to_string(), error)
+}
+
 /// The error for something that never reached a server.
 pub(super) fn refused(message: impl Into<Cow<'static, str>>) -> StoreError {
     StoreError::new(StoreErrorKind::Refused, message)
@@ -137,7 +142,6 @@ pub(super) fn replica() -> StoreError {
     unfit("the Redis server is a replica, not the primary")
 }
 
-#[cfg(feature = "redis-cluster")]
 pub(super) fn is_unfit(error: &StoreError) -> bool {
     causes(error).any(|cause| cause.is::<Unfit>())
 }

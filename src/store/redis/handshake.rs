@@ -1,10 +1,10 @@
 //! From an address to a connection whose server can do all that the store needs.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bytes::Bytes;
-use redis::aio::MultiplexedConnection;
 use redis::{Cmd, Value};
 use tokio::time::timeout;
 
@@ -14,6 +14,8 @@ use super::credentials::RedisCredentials;
 use super::endpoint::{Endpoint, SocketDriver};
 use super::failure::{self, refused, refused_by, unfit, unfit_by};
 use super::info::{Question, ServerInfo};
+use super::session::RedisSession;
+use super::settings::RedisSettings;
 use super::watch::{Occasion, ServerWatch};
 use crate::RecordId;
 use crate::store::{StoreError, StoreErrorKind, Write};
@@ -30,7 +32,7 @@ pub(super) enum ServerRole {
     Primary,
     /// A cluster's node, which redirects what is not its own, and all writes if it is a replica.
     /// The checks name this record, which is never written.
-    #[cfg(feature = "redis-cluster")]
+    #[cfg_attr(not(feature = "redis-cluster"), allow(dead_code))]
     Member(RecordId),
 }
 
@@ -42,22 +44,14 @@ pub(super) struct LinkNeeds {
     pub(super) watch: Arc<ServerWatch>,
 }
 
-/// What differs between servers that can all be used.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Abilities {
-    /// It has no `SET NX GET`, as before Redis 7.0.
-    pub(super) inserts_by_script: bool,
-    /// It has `SET IFEQ`, which swaps without a script.
-    pub(super) has_set_if_equal: bool,
-}
-
 /// Runs the checks by way of `exchange`, which gives one reply for each command.
 pub(super) async fn check<F>(
     role: ServerRole,
     waits_for_replicas: bool,
     info: &ServerInfo,
+    settings: &RedisSettings,
     exchange: impl Fn(Vec<Cmd>) -> F,
-) -> Result<Abilities, StoreError>
+) -> Result<(), StoreError>
 where
     F: Future<Output = Result<Vec<Value>, StoreError>>,
 {
@@ -68,15 +62,15 @@ where
         return Err(failure::replica());
     }
     let id = match role {
-        #[cfg(feature = "redis-cluster")]
+        ServerRole::Primary => PROBE,
         ServerRole::Member(id) => id,
-        _ => PROBE,
     };
     let key = RedisKey::new(id);
+    // No server applies it, for its zero expiry. The error tells whether this user may write.
+    let insert = command::set(&key, b"", Duration::ZERO);
     let swap = command::set_if_equal(&key, b"absent", b"", Duration::from_millis(1));
-    let first = exchange(vec![command::probe(&key), command::get(&key), swap]).await?;
+    let first = exchange(vec![insert, command::get(&key), swap]).await?;
     let [set, getex, swap] = <[Value; 3]>::try_from(first).map_err(|_| failure::unreadable())?;
-    let inserts_by_script = failure::is_syntax_error(&set);
     let has_getex = !failure::is_unknown_command(&getex);
     accept_write(role, "SET", set)?;
     if has_getex {
@@ -99,33 +93,29 @@ where
             _ => accept(role, name, reply)?,
         }
     }
-
-    Ok(Abilities { inserts_by_script, has_set_if_equal: swap == Value::Nil })
+    settings.has_set_if_equal.fetch_or(swap == Value::Nil, Ordering::Relaxed);
+    Ok(())
 }
 
 fn plain(name: &str, key: &RedisKey) -> Cmd {
     redis::cmd(name).arg(key.as_bytes()).take()
 }
 
-fn deletion(id: RecordId) -> Write {
-    Write::new(id, Bytes::new(), Duration::ZERO)
-}
-
 /// Calls that need what the scripts do, whose own commands are checked only once they reach them.
 /// They load the scripts as well.
 fn probes(id: RecordId, has_getex: bool, waits_for_replicas: bool) -> Vec<(&'static str, Cmd)> {
-    let key = &RedisKey::new(id);
+    let (key, deletion) = (&RedisKey::new(id), Write::new(id, Bytes::new(), Duration::ZERO));
     let mut probes = Vec::from(["GET", "PTTL", "DEL"].map(|name| (name, plain(name, key))));
     if !has_getex {
         probes.push(("RENAMENX", plain("RENAMENX", key).arg(key.as_bytes()).take()));
     }
-    let swap = |by| command::swap(by, key, b"", &deletion(id));
+    let swap = |by| command::swap(by, key, b"", &deletion);
     probes.extend([
         ("EVAL", command::read(ScriptNaming::Source, key)),
         ("EVAL", swap(ScriptNaming::Source)),
         ("EVAL", command::raise_canary(id, 0, u64::MAX)),
         ("EVALSHA", swap(ScriptNaming::Digest)),
-        ("SET", command::insert(ScriptNaming::Source, key, &deletion(id))),
+        ("SET", command::insert(ScriptNaming::Source, key, &deletion)),
     ]);
     if waits_for_replicas {
         probes.push(("WAIT", redis::cmd("WAIT").arg(0).arg(1).take()));
@@ -174,27 +164,6 @@ fn accept(role: ServerRole, name: &str, reply: Value) -> Result<(), StoreError> 
     Err(unfit_by(message, error.clone()))
 }
 
-pub(super) fn warn_of_hidden_role(server: &str) {
-    tracing::warn!(
-        server,
-        "Redis does not say whether it is a primary, so a writable replica would be taken for the \
-         primary; keep replica-read-only set to yes"
-    );
-}
-
-/// A connection, and what is known of the server at its other end.
-pub(super) struct RedisSession {
-    pub(super) connection: MultiplexedConnection,
-    /// Tells this connection from every other.
-    pub(super) number: u64,
-    pub(super) abilities: Abilities,
-    /// Absent for a server that is only asked where the records are.
-    pub(super) checkup: Option<Checkup>,
-    pub(super) hides_role: bool,
-    /// It hangs up on a command that has no key, as twemproxy does.
-    pub(super) hangs_up: bool,
-}
-
 /// `limit` is the time allowed for each step. With no `needs`, the server only has to answer.
 pub(super) async fn open(
     endpoint: &Endpoint,
@@ -207,96 +176,58 @@ pub(super) async fn open(
         |error: StoreError| refused_by(format!("cannot use Redis at {endpoint}: {error}"), error);
     let greet = || async {
         let (connection, mut driver) = endpoint.dial(credentials).await?;
-        let pong = driving(&mut driver, limit, ask(&connection, redis::cmd("PING"))).await;
-        Ok::<_, StoreError>((connection, driver, pong.map_err(unusable)?))
+        let session = RedisSession::new(connection);
+        let pong = driving(&mut driver, limit, session.send(&redis::cmd("PING"))).await;
+        Ok::<_, StoreError>((session, driver, pong.map_err(unusable)?))
     };
     let dial = || async {
         timeout(limit, greet()).await.unwrap_or_else(|_| Err(failure::silent(endpoint)))
     };
-    let (mut connection, mut driver, pong) = dial().await?;
+    let (mut session, mut driver, pong) = dial().await?;
     let Some(&LinkNeeds { role, waits_for_replicas, ref watch }) = needs else {
         let error = failure::of_reply(pong);
         return match error.kind() {
             StoreErrorKind::Refused => Err(unusable(error)),
-            _ => Ok((RedisSession::new(connection), driver)),
+            _ => Ok((session, driver)),
         };
     };
 
-    let (mut info, mut questions, mut hangs_up) = (ServerInfo::default(), Vec::new(), false);
+    let (mut info, mut questions) = (ServerInfo::default(), Vec::new());
     for question in [Question::Info, Question::Hello] {
         // A connection can break by chance, which must not pass for a server that hides its role.
         for is_last_try in [false, true] {
-            match driving(&mut driver, limit, ask(&connection, question.command())).await {
+            let reply = driving(&mut driver, limit, session.send(&question.command())).await;
+            match reply {
                 Ok(reply) => {
                     info.read(question, &reply);
                     // A refused `INFO` is asked again, since the permission can be granted later.
-                    let is_needed = question == Question::Info && watch.checks_eviction();
+                    let is_needed = question == Question::Info && watch.settings.checks_eviction;
                     if is_needed || !matches!(reply, Value::ServerError(_)) {
                         questions.push(question);
                     }
-                    hangs_up = false;
+                    session.hangs_up = false;
                     break;
                 }
-                Err(_) => ((connection, driver, _), hangs_up) = (dial().await?, is_last_try),
+                Err(_) => {
+                    (session, driver, _) = dial().await?;
+                    session.hangs_up = is_last_try;
+                }
             }
         }
         if info.is_replica.is_some() || info.is_sentinel {
             break;
         }
     }
-    if hangs_up && waits_for_replicas {
+    if session.hangs_up && waits_for_replicas {
         let message =
             "the proxy hangs up on WAIT, which replica_acks needs; leave replica_acks at 0";
         return Err(unusable(unfit(message)));
     }
-    let exchange = |commands: Vec<Cmd>| {
-        let mut connection = connection.clone();
-        async move { command::exchange(&mut connection, commands).await }
-    };
-    let checks = check(role, waits_for_replicas, &info, exchange);
-    let abilities = driving(&mut driver, limit, checks).await.map_err(unusable)?;
-    let checkup = Checkup::new(Arc::clone(watch), questions, role == ServerRole::Primary);
-    let first_checkup = checkup.confirm(occasion, |command| ask(&connection, command));
-    driving(&mut driver, limit, first_checkup).await.map_err(unusable)?;
-    let hides_role = role == ServerRole::Primary && info.is_replica.is_none();
-    let checkup = Some(checkup);
-    Ok((
-        RedisSession { abilities, checkup, hides_role, hangs_up, ..RedisSession::new(connection) },
-        driver,
-    ))
-}
-
-impl RedisSession {
-    fn new(connection: MultiplexedConnection) -> Self {
-        Self {
-            connection,
-            number: rand::random(),
-            abilities: Abilities::default(),
-            checkup: None,
-            hides_role: false,
-            hangs_up: false,
-        }
-    }
-
-    /// Fails if the server must not be given a claim now.
-    pub(super) fn admit_claim(&self) -> Result<(), StoreError> {
-        self.checkup.as_ref().map_or(Ok(()), |checkup| checkup.watch.admit_claim())
-    }
-
-    pub(super) fn report_loss(&self) {
-        if let Some(checkup) = &self.checkup {
-            checkup.watch.report_loss();
-        }
-    }
-
-    /// Sends a command of the link's own.
-    pub(super) async fn ask(&self, command: Cmd) -> Result<Value, StoreError> {
-        ask(&self.connection, command).await
-    }
-}
-
-async fn ask(connection: &MultiplexedConnection, command: Cmd) -> Result<Value, StoreError> {
-    connection.clone().send_packed_command(&command).await.map_err(failure::unanswered)
+    let checks = check(role, waits_for_replicas, &info, &watch.settings, |it| session.exchange(it));
+    driving(&mut driver, limit, checks).await.map_err(unusable)?;
+    session.checkup = Some(Checkup::new(Arc::clone(watch), questions, role == ServerRole::Primary));
+    driving(&mut driver, limit, session.check_up(occasion)).await.map_err(unusable)?;
+    Ok((session, driver))
 }
 
 /// After an error, the driver may have ended, and must not be used again.

@@ -4,20 +4,20 @@
 //! other error reply is the server's verdict on the only copy.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use redis::{Cmd, Value};
-use tokio::sync::{Notify, watch};
+use redis::Value;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::checkup::{CheckupResult, HEARTBEAT};
-use super::command;
+use super::checkup::{Checkup, HEARTBEAT};
 use super::credentials::RedisCredentials;
-use super::endpoint::{Endpoint, SocketDriver};
+use super::endpoint::Endpoint;
 use super::failure::{self, refused};
-use super::handshake::{self, LinkNeeds, RedisSession};
+use super::handshake::{self, LinkNeeds};
 use super::runtimes::OwnedTask;
+use super::session::RedisSession;
 use super::watch::Occasion;
 use crate::store::StoreError;
 
@@ -36,9 +36,6 @@ struct LinkKeeper {
     needs: Option<LinkNeeds>,
     response_timeout: Duration,
     state: watch::Sender<LinkState>,
-    /// Set by every reply, so a busy connection needs no ping.
-    heard: AtomicBool,
-    demoted: Notify,
 }
 
 enum LinkState {
@@ -60,8 +57,6 @@ impl Link {
             needs,
             response_timeout,
             state: watch::Sender::new(LinkState::Dialing),
-            heard: AtomicBool::new(false),
-            demoted: Notify::new(),
         });
         Self { _keeper: OwnedTask::spawn(Arc::clone(&shared).keep()), shared }
     }
@@ -77,8 +72,8 @@ impl Link {
             Some(settled) => settled?,
             None => Box::pin(self.dialed()).await?,
         };
-        if let Some(checkup) = session.checkup.as_ref().filter(|checkup| checkup.is_overdue()) {
-            Box::pin(checkup.confirm(Occasion::Routine, |command| session.ask(command))).await?;
+        if session.checkup.as_ref().is_some_and(Checkup::is_overdue) {
+            Box::pin(session.check_up(Occasion::Routine)).await?;
             session.report_loss();
         }
         Ok(session)
@@ -87,51 +82,13 @@ impl Link {
     async fn dialed(&self) -> Result<Arc<RedisSession>, StoreError> {
         let mut states = self.shared.state.subscribe();
         let state = states.wait_for(|state| !matches!(state, LinkState::Dialing)).await;
-        state.ok().and_then(|state| state.settled()).unwrap_or_else(|| Err(self.shared.closed()))
-    }
-
-    /// Sends one command. The server's errors are replies.
-    #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
-    pub(super) async fn ask(&self, command: &Cmd) -> Result<Value, StoreError> {
-        self.send(&*self.session().await?, command).await
-    }
-
-    /// Sends one command on `session`. The server's errors are replies.
-    pub(super) async fn send(
-        &self,
-        session: &RedisSession,
-        command: &Cmd,
-    ) -> Result<Value, StoreError> {
-        let mut connection = session.connection.clone();
-        let reply = connection.send_packed_command(command).await.map_err(failure::unanswered)?;
-        self.note(&reply);
-        Ok(reply)
-    }
-
-    /// Sends commands of `session` with no other between them, and gives each reply.
-    pub(super) async fn exchange(
-        &self,
-        session: &RedisSession,
-        commands: Vec<Cmd>,
-    ) -> Result<Vec<Value>, StoreError> {
-        let replies = command::exchange(&mut session.connection.clone(), commands).await?;
-        replies.iter().for_each(|reply| self.note(reply));
-        Ok(replies)
+        state.ok().and_then(|state| state.settled()).unwrap_or_else(|| {
+            Err(refused(format!("the connection to Redis at {} is closed", self.endpoint())))
+        })
     }
 
     pub(super) fn is_down(&self) -> bool {
         matches!(*self.shared.state.borrow(), LinkState::Down(_))
-    }
-
-    /// Takes in what a reply says about the connection.
-    pub(super) fn note(&self, reply: &Value) {
-        if !self.shared.heard.load(Ordering::Relaxed) {
-            self.shared.heard.store(true, Ordering::Relaxed);
-        }
-        if failure::has_code(reply, "READONLY") {
-            // The host name may lead to the new primary by now.
-            self.shared.demoted.notify_waiters();
-        }
     }
 }
 
@@ -147,27 +104,13 @@ impl LinkState {
 
 impl LinkKeeper {
     async fn keep(self: Arc<Self>) {
-        let server = self.endpoint.to_string();
         let usual_limit = self.response_timeout * 3 / 2;
         let mut limit = usual_limit.max(FIRST_DIAL);
         let mut occasion = Occasion::FirstConnection;
         loop {
             let next_attempt = Instant::now() + REDIAL;
-            match self.connect(occasion, limit).await {
-                Ok((session, driver, credentials)) => {
-                    if occasion == Occasion::Reconnection {
-                        tracing::info!(server, "connected to Redis again");
-                    }
-                    let session = Arc::new(session);
-                    // In one step, so that neither the restore nor a call comes before the other.
-                    self.state.send_modify(|state| {
-                        *state = LinkState::Up(Arc::clone(&session));
-                        session.report_loss();
-                    });
-                    self.serve(&session, driver, credentials).await;
-                    tracing::warn!(server, "lost the connection to Redis");
-                    occasion = Occasion::Reconnection;
-                }
+            match self.serve(occasion, limit).await {
+                Ok(()) => occasion = Occasion::Reconnection,
                 Err(error) => drop(self.state.send_replace(LinkState::Down(error))),
             }
             limit = usual_limit;
@@ -175,58 +118,52 @@ impl LinkKeeper {
         }
     }
 
-    async fn connect(
-        &self,
-        occasion: Occasion,
-        limit: Duration,
-    ) -> Result<(RedisSession, SocketDriver, Option<RedisCredentials>), StoreError> {
-        let credentials = self.endpoint.credentials().await?;
-        let needs = self.needs.as_ref();
-        let opening = handshake::open(&self.endpoint, credentials.as_ref(), needs, occasion, limit);
-        let (session, driver) = opening.await?;
-        Ok((session, driver, credentials))
-    }
-
-    /// Drives the connection until it is of no more use.
-    async fn serve(
-        &self,
-        session: &RedisSession,
-        mut driver: SocketDriver,
-        login: Option<RedisCredentials>,
-    ) {
+    /// Opens a connection, and drives it until it is of no more use.
+    async fn serve(&self, occasion: Occasion, limit: Duration) -> Result<(), StoreError> {
+        let (endpoint, needs) = (&self.endpoint, self.needs.as_ref());
+        let login = endpoint.credentials().await?;
+        let (session, mut driver) =
+            handshake::open(endpoint, login.as_ref(), needs, occasion, limit).await?;
+        let server = endpoint.to_string();
+        if occasion == Occasion::Reconnection {
+            tracing::info!(server, "connected to Redis again");
+        }
+        let session = Arc::new(session);
+        // In one step, so that neither the restore nor a call comes before the other.
+        self.state.send_modify(|state| {
+            *state = LinkState::Up(Arc::clone(&session));
+            session.report_loss();
+        });
         let next = tokio::select! {
             biased;
             () = &mut driver => LinkState::Dialing,
-            () = self.demoted.notified() => LinkState::Dialing,
-            next = self.watch(session) => next,
-            next = self.stay_logged_in(session, login) => next,
+            () = session.demoted.notified() => LinkState::Dialing,
+            next = self.watch(&session) => next,
+            next = self.stay_logged_in(&session, login) => next,
         };
         self.state.send_replace(next);
+        tracing::warn!(server, "lost the connection to Redis");
+        Ok(())
     }
 
     /// Ends when the server falls silent, or has become a replica.
     async fn watch(&self, session: &RedisSession) -> LinkState {
         loop {
             sleep(HEARTBEAT).await;
-            let was_heard = self.heard.swap(false, Ordering::Relaxed);
-            let ask = |command| session.ask(command);
+            let was_heard = session.heard.swap(false, Ordering::Relaxed);
+            let is_heard = || session.heard.load(Ordering::Relaxed);
             let heartbeat = async {
-                let result = match &session.checkup {
-                    Some(checkup) => checkup.run(Occasion::Routine, ask).await?,
-                    None => CheckupResult::Skipped,
-                };
-                if result == CheckupResult::Skipped && !was_heard {
-                    session.ask(redis::cmd("PING")).await?;
+                session.check_up(Occasion::Routine).await?;
+                if !was_heard && !is_heard() {
+                    session.send(&redis::cmd("PING")).await?;
                 }
-                Ok::<_, StoreError>(result)
+                Ok(())
             };
             let result = timeout(self.response_timeout, heartbeat).await;
             session.report_loss();
             match result {
-                Ok(Ok(CheckupResult::Demoted)) => return LinkState::Dialing,
-                Err(_) if !self.heard.load(Ordering::Relaxed) => {
-                    return LinkState::Down(failure::silent(&self.endpoint));
-                }
+                Ok(Err(error)) if failure::is_unfit(&error) => return LinkState::Dialing,
+                Err(_) if !is_heard() => return LinkState::Down(failure::silent(&self.endpoint)),
                 _ => {}
             }
         }
@@ -245,7 +182,7 @@ impl LinkKeeper {
             sleep(login.refresh_after).await;
             let Ok(Some(latest)) = self.endpoint.credentials().await else { continue };
             if latest.is_same_login(&login)
-                || matches!(session.ask(latest.auth()).await, Ok(Value::Okay))
+                || matches!(session.send(&latest.auth()).await, Ok(Value::Okay))
             {
                 login = latest;
             } else {
@@ -253,9 +190,5 @@ impl LinkKeeper {
                 tracing::warn!(server = %self.endpoint, "Redis rejected the new credentials");
             }
         }
-    }
-
-    fn closed(&self) -> StoreError {
-        refused(format!("the connection to Redis at {} is closed", self.endpoint))
     }
 }

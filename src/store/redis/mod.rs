@@ -7,14 +7,16 @@ mod credentials;
 mod info;
 mod large;
 mod runtimes;
+mod settings;
 #[cfg(feature = "redis-tls")]
 mod tls;
 
 mod endpoint;
-
 mod watch;
 
 mod checkup;
+
+mod session;
 
 mod handshake;
 

@@ -3,36 +3,35 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use redis::{Cmd, Value};
+use tokio::time::Instant;
 
 use super::endpoint::Endpoint;
-use super::handshake::{self, Abilities, LinkNeeds, RedisSession, ServerRole};
-use super::large;
+use super::handshake::{LinkNeeds, ServerRole};
 use super::link::Link;
-use super::replication::{Acks, Replicator};
-use super::watch::{ServerWatch, Watches};
-use crate::store::{StoreError, StoreErrorKind};
+use super::replication::Replicator;
+use super::runtimes::until;
+use super::session::RedisSession;
+use super::settings::RedisSettings;
+use super::watch::{KnownServers, ServerWatch};
+use super::{failure, large};
+use crate::store::StoreError;
 
-/// What every node of a store shares.
-#[derive(Clone)]
-pub(super) struct RedisSettings {
-    pub(super) response_timeout: Duration,
-    pub(super) acks: Acks,
-    pub(super) watches: Arc<Watches>,
-}
-
-/// What decides on the connection that a command takes.
+/// What decides on the way that a command is sent.
 #[derive(Clone, Copy, Default)]
 pub(super) struct CallLoad {
     pub(super) starts_run: bool,
     pub(super) waits_for_replicas: bool,
+    /// It is for a slot that a cluster's node is still taking over.
+    pub(super) is_asking: bool,
     /// The bytes of the values that it carries, or is expected to get.
     pub(super) size: usize,
 }
 
 pub(super) struct Node {
     role: ServerRole,
-    settings: RedisSettings,
     small: Lane,
     /// Opened for the first large value, so that those never hold up the small ones.
     large: OnceLock<Lane>,
@@ -46,29 +45,16 @@ struct Lane {
 }
 
 impl Lane {
-    fn open(
-        endpoint: Endpoint,
-        role: ServerRole,
-        watch: &Arc<ServerWatch>,
-        settings: &RedisSettings,
-    ) -> Self {
-        let RedisSettings { response_timeout, acks, .. } = *settings;
-        let needs = |waits_for_replicas| {
-            Some(LinkNeeds { role, waits_for_replicas, watch: Arc::clone(watch) })
+    fn open(endpoint: &Endpoint, role: ServerRole, watch: &Arc<ServerWatch>) -> Self {
+        let RedisSettings { response_timeout, replica_acks, replica_timeout, .. } = *watch.settings;
+        let open = |waits_for_replicas, timeout| {
+            let needs = LinkNeeds { role, waits_for_replicas, watch: Arc::clone(watch) };
+            Link::open(endpoint.clone(), Some(needs), timeout)
         };
-        let replicator = (acks.replicas > 0).then(|| {
-            let link = Link::open(endpoint.clone(), needs(true), response_timeout + acks.timeout);
-            Replicator::start(link, acks)
+        let replicator = (replica_acks > 0).then(|| {
+            Replicator::start(open(true, response_timeout + replica_timeout), Arc::clone(watch))
         });
-        Self { link: Link::open(endpoint, needs(false), response_timeout), replicator }
-    }
-
-    async fn session(&self, load: CallLoad) -> Result<Arc<RedisSession>, StoreError> {
-        let session = self.link.session().await?;
-        if load.starts_run {
-            session.admit_claim()?;
-        }
-        Ok(session)
+        Self { link: open(false, response_timeout), replicator }
     }
 
     fn is_down(&self) -> bool {
@@ -78,55 +64,52 @@ impl Lane {
 
 impl Node {
     /// Starts to connect, and returns at once.
-    pub(super) fn open(endpoint: Endpoint, role: ServerRole, settings: &RedisSettings) -> Self {
-        let watch = settings.watches.of(endpoint.to_string());
+    pub(super) fn open(endpoint: &Endpoint, role: ServerRole, servers: &KnownServers) -> Arc<Self> {
+        let watch = servers.watch(endpoint.to_string());
         #[cfg(feature = "redis-cluster")]
         if let ServerRole::Member(probe) = role {
             watch.place_canary(probe);
         }
-        let small = Lane::open(endpoint, role, &watch, settings);
-        Self { role, settings: settings.clone(), small, large: OnceLock::new(), watch }
+        let small = Lane::open(endpoint, role, &watch);
+        Arc::new(Self { role, small, large: OnceLock::new(), watch })
     }
 
     pub(super) fn endpoint(&self) -> &Endpoint {
         self.small.link.endpoint()
     }
 
+    /// The connection for small values.
+    pub(super) async fn session(&self) -> Result<Arc<RedisSession>, StoreError> {
+        self.small.link.session().await
+    }
+
     /// Waits for the first attempt to connect, and fails if the server can evict records.
-    pub(super) async fn check(&self) -> Result<Abilities, StoreError> {
+    pub(super) async fn check(&self) -> Result<(), StoreError> {
         if let Some(replicator) = &self.small.replicator {
             replicator.link.session().await?;
         }
-        let session = self.small.link.session().await?;
-        self.watch.rule_out_eviction()?;
-        if session.hides_role {
-            handshake::warn_of_hidden_role(&self.endpoint().to_string());
-        }
-        Ok(session.abilities)
+        self.session().await?;
+        self.watch.rule_out_eviction()
     }
 
     pub(super) async fn send(&self, command: &Cmd, load: CallLoad) -> Result<Value, StoreError> {
-        let lane = self.lane(load);
-        match &lane.replicator {
-            Some(replicator) if load.waits_for_replicas => {
-                replicator.send(vec![command.clone()], load.starts_run).await
-            }
-            _ => lane.link.send(&*lane.session(load).await?, command).await,
+        let Lane { link, replicator } = self.lane(load);
+        let commands = || {
+            let asking = load.is_asking.then(|| redis::cmd("ASKING"));
+            asking.into_iter().chain([command.clone()]).collect()
+        };
+        if let Some(replicator) = replicator.as_ref().filter(|_| load.waits_for_replicas) {
+            return replicator.send(commands(), load.starts_run).await;
         }
-    }
-
-    /// Sends commands of a scan. Gives the connection's number, and each reply.
-    pub(super) async fn exchange(
-        &self,
-        commands: Vec<Cmd>,
-    ) -> Result<(u64, Vec<Value>), StoreError> {
-        let link = &self.small.link;
         let session = link.session().await?;
-        if session.hangs_up {
-            let message = "the proxy in front of Redis has no SCAN, so records cannot be listed";
-            return Err(StoreError::new(StoreErrorKind::Unsupported, message));
+        if load.starts_run {
+            self.watch.admit_claim()?;
         }
-        Ok((session.number, link.exchange(&session, commands).await?))
+        if load.is_asking {
+            let mut replies = Box::pin(session.exchange(commands())).await?;
+            return replies.pop().ok_or_else(failure::unreadable);
+        }
+        session.send(command).await
     }
 
     #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
@@ -139,22 +122,31 @@ impl Node {
         if !large::is_large(load.size) || self.small.is_down() {
             return &self.small;
         }
-        let open = || Lane::open(self.endpoint().clone(), self.role, &self.watch, &self.settings);
+        let open = || Lane::open(self.endpoint(), self.role, &self.watch);
         Some(self.large.get_or_init(open)).filter(|lane| !lane.is_down()).unwrap_or(&self.small)
     }
+}
 
-    /// Sends a command for a slot that this node is still taking over.
-    #[cfg(feature = "redis-cluster")]
-    pub(super) async fn send_asking(
-        &self,
-        command: &Cmd,
-        load: CallLoad,
-    ) -> Result<Value, StoreError> {
-        let (lane, commands) = (self.lane(load), vec![redis::cmd("ASKING"), command.clone()]);
-        if let Some(replicator) = lane.replicator.as_ref().filter(|_| load.waits_for_replicas) {
-            return replicator.send(commands, load.starts_run).await;
-        }
-        let session = lane.session(load).await?;
-        lane.link.exchange(&session, commands).await?.pop().ok_or_else(super::failure::unreadable)
+/// Checks the nodes until `enough` have passed, or no longer can, and then gives the others `grace`
+/// to show what they are. Gives those that have not passed, with the silent ones last.
+pub(super) async fn check_all(
+    nodes: &[Arc<Node>],
+    enough: usize,
+    grace: Duration,
+) -> Vec<(Arc<Node>, StoreError)> {
+    let mut checks = FuturesUnordered::new();
+    for node in nodes {
+        checks.push(async move { (node, node.check().await) });
     }
+    let (mut silent, mut failed, mut deadline) = (nodes.to_vec(), Vec::new(), None);
+    while let Some((node, checked)) = until(deadline, checks.next()).await {
+        silent.retain(|other| !Arc::ptr_eq(other, node));
+        failed.extend(checked.err().map(|error| (Arc::clone(node), error)));
+        let passed = nodes.len() - silent.len() - failed.len();
+        if passed >= enough || passed + silent.len() < enough {
+            deadline.get_or_insert(Instant::now() + grace);
+        }
+    }
+    failed.extend(silent.iter().map(|node| (Arc::clone(node), failure::silent(node.endpoint()))));
+    failed
 }

@@ -7,41 +7,28 @@ use bytes::Bytes;
 use redis::{Cmd, Value};
 
 use super::command::{self, RedisKey, ScriptNaming};
-use super::failure;
-use super::handshake::Abilities;
+use super::failure::{self, uncertain};
 use super::large::{LargeCallBudget, LargeSizes};
 use super::node::CallLoad;
 use super::route::Route;
+use super::settings::RedisSettings;
 use crate::RecordId;
 use crate::store::{Entry, StoreError, StoreErrorKind, Write, Written};
 
 /// A store as one runtime has it.
 pub(super) struct Operations {
     pub(super) route: Route,
-    waits_for_replicas: bool,
-    /// Set once a server has shown that it lacks `SET NX GET`.
+    settings: Arc<RedisSettings>,
+    /// Set once a server has shown that it lacks `SET NX GET`, as before Redis 7.0.
     inserts_by_script: AtomicBool,
-    /// Cleared once a server has shown that it lacks `SET IFEQ`.
-    has_set_if_equal: AtomicBool,
     budget: LargeCallBudget,
     sizes: Arc<LargeSizes>,
 }
 
 impl Operations {
-    pub(super) fn new(
-        route: Route,
-        abilities: Abilities,
-        waits_for_replicas: bool,
-        sizes: Arc<LargeSizes>,
-    ) -> Self {
-        Self {
-            route,
-            waits_for_replicas,
-            inserts_by_script: abilities.inserts_by_script.into(),
-            has_set_if_equal: abilities.has_set_if_equal.into(),
-            budget: LargeCallBudget::default(),
-            sizes,
-        }
+    pub(super) fn new(route: Route, settings: Arc<RedisSettings>, sizes: Arc<LargeSizes>) -> Self {
+        let (inserts_by_script, budget) = (false.into(), LargeCallBudget::default());
+        Self { route, settings, inserts_by_script, budget, sizes }
     }
 
     pub(super) async fn insert(&self, write: &Write) -> Result<Written, StoreError> {
@@ -84,8 +71,8 @@ impl Operations {
     fn load(&self, write: &Write, expected: usize) -> CallLoad {
         let size = (write.value.len() + expected).max(self.sizes.expect(write.id));
         self.sizes.note(write.id, write.value.len());
-        let waits_for_replicas = self.waits_for_replicas && write.is_durable();
-        CallLoad { starts_run: write.starts_run(), waits_for_replicas, size }
+        let waits_for_replicas = self.settings.replica_acks > 0 && write.is_durable();
+        CallLoad { starts_run: write.starts_run(), waits_for_replicas, is_asking: false, size }
     }
 
     async fn script(
@@ -144,7 +131,7 @@ impl Operations {
     ) -> Result<Written, StoreError> {
         // `SET` cannot delete, and its `OK` is not the reply that the wait for replicas looks for.
         let is_plain = !write.ttl.is_zero() && !load.waits_for_replicas;
-        if is_plain && self.has_set_if_equal.load(Ordering::Relaxed) {
+        if is_plain && self.settings.has_set_if_equal.load(Ordering::Relaxed) {
             let command = command::set_if_equal(key, expected, &write.value, write.ttl);
             match self.route.send(key, &command, load).await? {
                 Value::Okay => return Ok(Written::Applied),
@@ -152,7 +139,7 @@ impl Operations {
                 Value::Nil => {}
                 reply if failure::is_full(&reply) => {}
                 reply if failure::is_syntax_error(&reply) => {
-                    self.has_set_if_equal.store(false, Ordering::Relaxed);
+                    self.settings.has_set_if_equal.store(false, Ordering::Relaxed);
                 }
                 reply => return Err(failure::of_reply(reply)),
             }
@@ -197,8 +184,4 @@ impl Operations {
             Err(error) => Err(uncertain(error)),
         }
     }
-}
-
-fn uncertain(error: StoreError) -> StoreError {
-    StoreError::with_source(StoreErrorKind::Uncertain, error.to_string(), error)
 }

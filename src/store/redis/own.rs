@@ -1,23 +1,30 @@
 //! A connection that the application has opened itself.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
-use redis::aio::{ConnectionManager, MultiplexedConnection};
-use redis::{Cmd, RedisResult, Value};
+use redis::aio::{ConnectionLike, ConnectionManager, MultiplexedConnection};
+use redis::{Cmd, Value};
 use tokio::time::{sleep, timeout};
+#[cfg(feature = "redis-cluster")]
+use {
+    super::cluster::slots::{self, SlotRange},
+    super::endpoint::Address,
+    redis::cluster_async::ClusterConnection,
+    redis::cluster_routing::{Route, RoutingInfo, SingleNodeRoutingInfo, SlotAddr},
+};
 
+use self::sealed::{AnyConnection, SealedConnection};
 use super::checkup::{Checkup, HEARTBEAT};
 use super::endpoint::RedisShard;
-use super::handshake::{self, Abilities, ServerRole};
+use super::handshake::{self, ServerRole};
 use super::info::{Question, ServerInfo};
 use super::node::CallLoad;
-use super::runtimes::OwnedTask;
-use super::watch::{Occasion, Watches};
+use super::watch::{KnownServers, Occasion};
 use super::{command, failure};
-use crate::store::{StoreError, StoreFuture};
+use crate::store::StoreError;
 use crate::sync::RwLock;
 
 /// A connection of the `redis` crate that [`RedisStore::from_connection`] takes.
@@ -28,30 +35,41 @@ use crate::sync::RwLock;
 /// `redis-cluster` feature, `ClusterConnection`. Other types cannot implement it.
 ///
 /// [`RedisStore::from_connection`]: super::RedisStore::from_connection
-pub trait RedisConnection: sealed::SealedConnection {}
+pub trait RedisConnection: SealedConnection {}
+
+impl RedisConnection for MultiplexedConnection {}
+impl RedisConnection for ConnectionManager {}
+#[cfg(feature = "redis-cluster")]
+impl RedisConnection for ClusterConnection {}
 
 mod sealed {
-    pub trait SealedConnection: redis::aio::ConnectionLike + Clone + Send + Sync + 'static {
+    use redis::aio::{ConnectionLike, ConnectionManager, MultiplexedConnection};
+
+    #[derive(Clone)]
+    #[allow(missing_debug_implementations, reason = "no other crate can name it")]
+    pub enum AnyConnection {
+        Multiplexed(MultiplexedConnection),
+        Manager(ConnectionManager),
         #[cfg(feature = "redis-cluster")]
-        fn as_cluster(&self) -> Option<&redis::cluster_async::ClusterConnection> {
-            None
-        }
+        Cluster(redis::cluster_async::ClusterConnection),
+    }
+
+    pub trait SealedConnection: ConnectionLike + Clone + Send + Sync + 'static {
+        const INTO_ANY: fn(Self) -> AnyConnection;
     }
 }
 
-impl RedisConnection for MultiplexedConnection {}
-impl sealed::SealedConnection for MultiplexedConnection {}
+impl SealedConnection for MultiplexedConnection {
+    const INTO_ANY: fn(Self) -> AnyConnection = AnyConnection::Multiplexed;
+}
 
-impl RedisConnection for ConnectionManager {}
-impl sealed::SealedConnection for ConnectionManager {}
+impl SealedConnection for ConnectionManager {
+    const INTO_ANY: fn(Self) -> AnyConnection = AnyConnection::Manager;
+}
 
 #[cfg(feature = "redis-cluster")]
-impl RedisConnection for redis::cluster_async::ClusterConnection {}
-#[cfg(feature = "redis-cluster")]
-impl sealed::SealedConnection for redis::cluster_async::ClusterConnection {
-    fn as_cluster(&self) -> Option<&Self> {
-        Some(self)
-    }
+impl SealedConnection for ClusterConnection {
+    const INTO_ANY: fn(Self) -> AnyConnection = AnyConnection::Cluster;
 }
 
 const NAME: &str = "the application's connection";
@@ -60,56 +78,47 @@ const PATIENCE: Duration = Duration::from_secs(2);
 
 /// The application's connection, whose servers have passed the checks.
 pub(super) struct OwnConnection {
-    connection: Box<dyn AnyConnection>,
-    watches: Arc<Watches>,
+    connection: AnyConnection,
+    servers: Arc<KnownServers>,
     primaries: RwLock<Vec<(RedisShard, Arc<Checkup>)>>,
     /// The connection reconnects unseen, so every failed call counts as a break.
     breaks: AtomicU64,
     /// The count of breaks at the start of the last checkup that passed.
     checked_breaks: AtomicU64,
-    heartbeat: OnceLock<OwnedTask>,
 }
 
 impl OwnConnection {
-    pub(super) async fn check(
-        connection: impl RedisConnection,
-        watches: Arc<Watches>,
-    ) -> Result<(Arc<Self>, Abilities), StoreError> {
+    pub(super) async fn check<C: RedisConnection>(
+        connection: C,
+        servers: Arc<KnownServers>,
+    ) -> Result<Arc<Self>, StoreError> {
         let own = Arc::new(Self {
-            connection: Box::new(connection),
-            watches,
+            connection: C::INTO_ANY(connection),
+            servers,
             primaries: RwLock::default(),
             breaks: 0.into(),
             checked_breaks: 0.into(),
-            heartbeat: OnceLock::new(),
         });
-        let (connection, mut info) = (&*own.connection, ServerInfo::default());
-        let role = match connection.is_cluster() {
-            #[cfg(feature = "redis-cluster")]
-            true => ServerRole::Member(command::PROBE),
-            _ => ServerRole::Primary,
-        };
-        if role == ServerRole::Primary {
-            info.read(Question::Info, &connection.send(&Question::Info.command()).await?);
+        let mut info = ServerInfo::default();
+        let role = if own.is_cluster() {
+            ServerRole::Member(command::PROBE)
+        } else {
+            let reply = own.send_to(&RedisShard::Any, &Question::Info.command()).await?;
+            info.read(Question::Info, &reply);
             let checkup = own.new_checkup(NAME.to_owned());
-            own.primaries.write().push((RedisShard::Only, checkup));
-        }
-        let exchange = |commands: Vec<Cmd>| {
-            let send = move |command| async move { connection.send(&command).await };
-            try_join_all(commands.into_iter().map(send))
+            own.primaries.write().push((RedisShard::Any, checkup));
+            ServerRole::Primary
         };
-        let abilities = handshake::check(role, false, &info, exchange).await?;
+        let exchange = |commands| own.exchange(&RedisShard::Any, commands);
+        handshake::check(role, false, &info, &own.servers.settings, exchange).await?;
         own.check_up(Occasion::FirstConnection).await?;
         own.primaries.read().iter().try_for_each(|(_, it)| it.watch.rule_out_eviction())?;
-        if role == ServerRole::Primary && info.is_replica.is_none() {
-            handshake::warn_of_hidden_role(NAME);
-        }
-        own.heartbeat.get_or_init(|| OwnedTask::spawn(Self::keep_checking(Arc::downgrade(&own))));
-        Ok((own, abilities))
+        tokio::spawn(Self::keep_checking(Arc::downgrade(&own)));
+        Ok(own)
     }
 
     fn new_checkup(&self, server: String) -> Arc<Checkup> {
-        Arc::new(Checkup::new(self.watches.of(server), vec![Question::Info], !self.is_cluster()))
+        Arc::new(Checkup::new(self.servers.watch(server), vec![Question::Info], !self.is_cluster()))
     }
 
     async fn keep_checking(own: Weak<Self>) {
@@ -130,10 +139,9 @@ impl OwnConnection {
         let occasion = if self.has_broken() { Occasion::Reconnection } else { occasion };
         let primaries = self.primaries.read().clone();
         let checkups = primaries.iter().map(|(shard, checkup)| async move {
-            let send = |command| async move {
-                self.note_break(self.connection.send_to(shard, &command).await)
-            };
-            let result = checkup.confirm(occasion, send).await;
+            let send =
+                |command| async move { self.note_break(self.send_to(shard, &command).await) };
+            let result = checkup.run(occasion, send).await;
             checkup.watch.report_loss();
             result
         });
@@ -144,31 +152,28 @@ impl OwnConnection {
 
     #[cfg(feature = "redis-cluster")]
     async fn find_primaries(&self) -> Result<(), StoreError> {
-        let (reply, asked) = self.ask_for_slots().await?;
-        let found = super::cluster::slots::primaries(reply, &asked)?;
+        let (_, ranges) = self.shards().await?;
         let mut primaries = self.primaries.write();
-        let checkups = found.into_iter().map(|(first_slot, address, probe)| {
-            let is_same =
-                |shard: &RedisShard| matches!(shard, RedisShard::Of(_, known) if *known == address);
-            let known = primaries.iter().find(|(shard, _)| is_same(shard));
-            let checkup = known.map_or_else(
-                || self.new_checkup(address.to_string()),
-                |(_, checkup)| Arc::clone(checkup),
-            );
-            checkup.watch.place_canary(probe);
-            (RedisShard::Of(first_slot, address), checkup)
+        let checkups = ranges.iter().map(|range| {
+            let is_same = |shard: &RedisShard| {
+                matches!(shard, RedisShard::Of(_, known) if *known == range.primary)
+            };
+            let checkup = match primaries.iter().find(|(shard, _)| is_same(shard)) {
+                Some((_, known)) => Arc::clone(known),
+                None => self.new_checkup(range.primary.to_string()),
+            };
+            checkup.watch.place_canary(range.probe());
+            (range.shard(), checkup)
         });
         *primaries = checkups.collect();
         Ok(())
     }
 
-    /// The cluster's map, and a stand-in for the node that gave it, which the connection hides.
+    /// The connection hides which node gave the map, so a node that names no host has an empty one.
     #[cfg(feature = "redis-cluster")]
-    pub(super) async fn ask_for_slots(
-        &self,
-    ) -> Result<(Value, super::endpoint::Address), StoreError> {
-        let reply = self.connection.send(&super::cluster::slots::question()).await?;
-        Ok((reply, super::endpoint::Address::Tcp(String::new(), 0)))
+    pub(super) async fn shards(&self) -> Result<(u64, Vec<SlotRange>), StoreError> {
+        let reply = self.send_to(&RedisShard::Any, &slots::question()).await?;
+        slots::shards(reply, &Address::Tcp(String::new(), 0))
     }
 
     /// A cluster's connection is left out, so that one dead node does not hold up every call.
@@ -192,7 +197,7 @@ impl OwnConnection {
         if load.starts_run {
             self.primaries.read().iter().try_for_each(|(_, it)| it.watch.admit_claim())?;
         }
-        self.note_break(self.connection.send(command).await)
+        self.note_break(self.send_to(&RedisShard::Any, command).await)
     }
 
     /// Sends commands to one primary, and gives each reply.
@@ -201,96 +206,38 @@ impl OwnConnection {
         shard: &RedisShard,
         commands: Vec<Cmd>,
     ) -> Result<Vec<Value>, StoreError> {
-        self.connection.exchange(shard, commands).await
+        try_join_all(commands.iter().map(|command| self.send_to(shard, command))).await
+    }
+
+    /// Sends a command to that very primary, even if its slots have moved. The server's errors are
+    /// replies, though some connections report them as their own.
+    async fn send_to(&self, shard: &RedisShard, command: &Cmd) -> Result<Value, StoreError> {
+        let result = match (self.connection.clone(), shard) {
+            (AnyConnection::Multiplexed(mut it), _) => it.req_packed_command(command).await,
+            (AnyConnection::Manager(mut it), _) => it.req_packed_command(command).await,
+            #[cfg(feature = "redis-cluster")]
+            (AnyConnection::Cluster(mut it), RedisShard::Any) => {
+                it.req_packed_command(command).await
+            }
+            #[cfg(feature = "redis-cluster")]
+            (AnyConnection::Cluster(mut it), RedisShard::Of(slot, address)) => {
+                let node = match address {
+                    Address::Tcp(host, port) if !host.is_empty() => {
+                        SingleNodeRoutingInfo::ByAddress { host: host.clone(), port: *port }
+                    }
+                    _ => SingleNodeRoutingInfo::SpecificNode(Route::new(*slot, SlotAddr::Master)),
+                };
+                Box::pin(it.route_command(command.clone(), RoutingInfo::SingleNode(node))).await
+            }
+        };
+        result.or_else(|error| match error.clone().into_server_errors().as_deref() {
+            Some([(_, reply)]) => Ok(Value::ServerError(reply.clone())),
+            _ => Err(failure::unanswered(error)),
+        })
     }
 
     /// A cluster's connection sends a command again by itself after a connection broke.
     pub(super) fn is_cluster(&self) -> bool {
-        self.connection.is_cluster()
+        !matches!(self.connection, AnyConnection::Multiplexed(_) | AnyConnection::Manager(_))
     }
-}
-
-/// A [`RedisConnection`] of any type. The server's errors are replies.
-trait AnyConnection: Send + Sync {
-    fn send<'a>(&'a self, command: &'a Cmd) -> StoreFuture<'a, Value>;
-
-    /// Sends a command to that very primary, even if its slots have moved.
-    fn send_to<'a>(&'a self, shard: &'a RedisShard, command: &'a Cmd) -> StoreFuture<'a, Value>;
-
-    fn exchange<'a>(
-        &'a self,
-        shard: &'a RedisShard,
-        commands: Vec<Cmd>,
-    ) -> StoreFuture<'a, Vec<Value>>;
-
-    fn is_cluster(&self) -> bool;
-}
-
-impl<C: RedisConnection> AnyConnection for C {
-    fn send<'a>(&'a self, command: &'a Cmd) -> StoreFuture<'a, Value> {
-        Box::pin(async { as_reply(self.clone().req_packed_command(command).await) })
-    }
-
-    fn send_to<'a>(
-        &'a self,
-        #[cfg_attr(not(feature = "redis-cluster"), expect(unused_variables))] shard: &'a RedisShard,
-        command: &'a Cmd,
-    ) -> StoreFuture<'a, Value> {
-        #[cfg(feature = "redis-cluster")]
-        if let (Some(cluster), RedisShard::Of(slot, address)) = (self.as_cluster(), shard) {
-            use redis::cluster_routing::{self, RoutingInfo, SingleNodeRoutingInfo, SlotAddr};
-            let node = match address {
-                super::endpoint::Address::Tcp(host, port) if !host.is_empty() => {
-                    SingleNodeRoutingInfo::ByAddress { host: host.clone(), port: *port }
-                }
-                _ => SingleNodeRoutingInfo::SpecificNode(cluster_routing::Route::new(
-                    *slot,
-                    SlotAddr::Master,
-                )),
-            };
-            let (mut cluster, routing) = (cluster.clone(), RoutingInfo::SingleNode(node));
-            return Box::pin(async move {
-                as_reply(cluster.route_command(command.clone(), routing).await)
-            });
-        }
-        self.send(command)
-    }
-
-    fn exchange<'a>(
-        &'a self,
-        #[cfg_attr(not(feature = "redis-cluster"), expect(unused_variables))] shard: &'a RedisShard,
-        commands: Vec<Cmd>,
-    ) -> StoreFuture<'a, Vec<Value>> {
-        #[cfg(feature = "redis-cluster")]
-        if let (Some(cluster), &RedisShard::Of(slot, _)) = (self.as_cluster(), shard) {
-            use redis::cluster_routing::{self, RoutingInfo, SingleNodeRoutingInfo, SlotAddr};
-            let send = move |command| async move {
-                let node = SingleNodeRoutingInfo::SpecificNode(cluster_routing::Route::new(
-                    slot,
-                    SlotAddr::Master,
-                ));
-                as_reply(
-                    cluster.clone().route_command(command, RoutingInfo::SingleNode(node)).await,
-                )
-            };
-            return Box::pin(try_join_all(commands.into_iter().map(send)));
-        }
-        Box::pin(async { command::exchange(&mut self.clone(), commands).await })
-    }
-
-    fn is_cluster(&self) -> bool {
-        #[cfg(feature = "redis-cluster")]
-        if self.as_cluster().is_some() {
-            return true;
-        }
-        false
-    }
-}
-
-/// Some connections report the server's error as their own.
-fn as_reply(result: RedisResult<Value>) -> Result<Value, StoreError> {
-    result.or_else(|error| match error.clone().into_server_errors().as_deref() {
-        Some([(_, reply)]) => Ok(Value::ServerError(reply.clone())),
-        _ => Err(failure::unanswered(error)),
-    })
 }

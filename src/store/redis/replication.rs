@@ -4,28 +4,22 @@
 //! claims have a connection to themselves, and those that are ready together share one `WAIT`.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use redis::aio::MultiplexedConnection;
-use redis::{Cmd, Pipeline, Value};
+use redis::{Cmd, Value};
 use tokio::sync::{mpsc, oneshot};
 
 use super::failure::{self, refused};
 use super::link::Link;
 use super::runtimes::OwnedTask;
+use super::session::RedisSession;
+use super::settings::RedisSettings;
+use super::watch::ServerWatch;
 use crate::store::{StoreError, StoreErrorKind, millis};
 
 /// Claims that can wait for their turn on one server. Further ones are refused.
 const QUEUE: usize = 4096;
 /// Claims behind one `WAIT`.
 const BATCH: usize = 512;
-
-/// How many replicas must confirm a claim, and how soon.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Acks {
-    pub(super) replicas: u16,
-    pub(super) timeout: Duration,
-}
 
 pub(super) struct Replicator {
     pub(super) link: Arc<Link>,
@@ -41,10 +35,10 @@ struct ReplicatedWrite {
 }
 
 impl Replicator {
-    pub(super) fn start(link: Link, acks: Acks) -> Self {
+    pub(super) fn start(link: Link, watch: Arc<ServerWatch>) -> Self {
         let link = Arc::new(link);
         let (queue, claims) = mpsc::channel(QUEUE);
-        Self { _worker: OwnedTask::spawn(work(Arc::clone(&link), acks, claims)), link, queue }
+        Self { _worker: OwnedTask::spawn(work(Arc::clone(&link), watch, claims)), link, queue }
     }
 
     /// Gives the reply to the last command. If that applied a write, the replicas have it.
@@ -61,11 +55,15 @@ impl Replicator {
     }
 }
 
-async fn work(link: Arc<Link>, acks: Acks, mut claims: mpsc::Receiver<ReplicatedWrite>) {
+async fn work(
+    link: Arc<Link>,
+    watch: Arc<ServerWatch>,
+    mut claims: mpsc::Receiver<ReplicatedWrite>,
+) {
     let mut batch = Vec::new();
     while claims.recv_many(&mut batch, BATCH).await > 0 {
         let session = link.session().await;
-        if let Ok(Err(refusal)) = session.as_ref().map(|session| session.admit_claim()) {
+        if let (Ok(_), Err(refusal)) = (&session, watch.admit_claim()) {
             for claim in batch.extract_if(.., |claim| claim.starts_run) {
                 let _ = claim.reply.send(Err(refusal.clone()));
             }
@@ -76,9 +74,9 @@ async fn work(link: Arc<Link>, acks: Acks, mut claims: mpsc::Receiver<Replicated
         }
         // The writes and their `WAIT` use this one connection, even if the link replaces it.
         let confirmed = async {
-            let mut connection = session?.connection.clone();
-            write(&link, &mut connection, &mut batch).await?;
-            if batch.is_empty() { Ok(()) } else { wait(&mut connection, acks).await }
+            let session = session?;
+            write(&session, &mut batch).await?;
+            if batch.is_empty() { Ok(()) } else { wait(&session, &watch.settings).await }
         };
         let outcome = confirmed.await.map(|()| Value::Nil);
         for claim in batch.drain(..) {
@@ -88,48 +86,33 @@ async fn work(link: Arc<Link>, acks: Acks, mut claims: mpsc::Receiver<Replicated
 }
 
 /// Sends the batch, and answers the claims that wrote nothing: a replay needs no replica.
-async fn write(
-    link: &Link,
-    connection: &mut MultiplexedConnection,
-    batch: &mut Vec<ReplicatedWrite>,
-) -> Result<(), StoreError> {
-    let mut pipeline = Pipeline::with_capacity(batch.len());
-    let mut writes = Vec::with_capacity(batch.len());
-    for claim in batch.iter_mut() {
-        for command in claim.commands.drain(..) {
-            pipeline.add_command(command);
-        }
-        writes.push(pipeline.len() - 1);
-    }
-    let replies = connection.send_packed_commands(&pipeline, 0, pipeline.len()).await;
-    let mut replies = replies.map_err(failure::unanswered)?;
-    if replies.len() != pipeline.len() {
-        return Err(failure::unreadable());
-    }
-    for (claim, write) in std::mem::take(batch).into_iter().zip(writes) {
-        let reply = std::mem::replace(&mut replies[write], Value::Nil);
-        link.note(&reply);
-        match reply {
-            Value::Nil => batch.push(claim),
-            other => drop(claim.reply.send(Ok(other))),
+async fn write(session: &RedisSession, batch: &mut Vec<ReplicatedWrite>) -> Result<(), StoreError> {
+    let commands = batch.iter_mut().flat_map(|claim| claim.commands.iter_mut().map(Cmd::take));
+    let commands = commands.collect();
+    let mut replies = session.exchange(commands).await?.into_iter();
+    for claim in std::mem::take(batch) {
+        match replies.by_ref().take(claim.commands.len()).last() {
+            Some(Value::Nil) => batch.push(claim),
+            other => drop(claim.reply.send(other.ok_or_else(failure::unreadable))),
         }
     }
     Ok(())
 }
 
 /// Every error here is uncertain, since the writes have landed on the primary.
-async fn wait(connection: &mut MultiplexedConnection, acks: Acks) -> Result<(), StoreError> {
-    let command = redis::cmd("WAIT").arg(acks.replicas).arg(millis(acks.timeout)).take();
-    match command.query_async::<u64>(connection).await {
-        Ok(count) if count >= acks.replicas.into() => Ok(()),
-        Ok(count) => Err(StoreError::new(
-            StoreErrorKind::Uncertain,
-            format!("{count} of {} Redis replicas confirmed the claim in time", acks.replicas),
-        )),
-        Err(error) => Err(StoreError::with_source(
-            StoreErrorKind::Uncertain,
-            "cannot wait for Redis replicas to confirm the claim",
-            error,
-        )),
-    }
+async fn wait(session: &RedisSession, settings: &RedisSettings) -> Result<(), StoreError> {
+    let replicas = settings.replica_acks;
+    let command = redis::cmd("WAIT").arg(replicas).arg(millis(settings.replica_timeout)).take();
+    let cause = match session.send(&command).await {
+        Ok(Value::Int(count)) if count >= replicas.into() => return Ok(()),
+        Ok(Value::Int(count)) => {
+            let message =
+                format!("{count} of {replicas} Redis replicas confirmed the claim in time");
+            return Err(StoreError::new(StoreErrorKind::Uncertain, message));
+        }
+        Ok(other) => failure::of_reply(other),
+        Err(error) => error,
+    };
+    let message = "cannot wait for Redis replicas to confirm the claim";
+    Err(StoreError::with_source(StoreErrorKind::Uncertain, message, cause))
 }

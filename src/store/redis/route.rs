@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use redis::{Cmd, Value};
 
+#[cfg(feature = "redis-cluster")]
+use super::cluster::slots::SlotRange;
 use super::command::RedisKey;
 use super::endpoint::RedisShard;
 use super::node::{CallLoad, Node};
 use super::own::OwnConnection;
-use crate::store::StoreError;
+use crate::store::{StoreError, StoreErrorKind};
 
 pub(super) enum Route {
     Single(Arc<Node>),
@@ -40,39 +42,45 @@ impl Route {
 
     /// The primaries, and a number that changes when records move between them.
     pub(super) async fn shards(&self) -> Result<(u64, Vec<RedisShard>), StoreError> {
+        #[cfg(feature = "redis-cluster")]
+        let of_ranges = |(layout, ranges): (u64, Vec<SlotRange>)| {
+            (layout, ranges.iter().map(SlotRange::shard).collect())
+        };
         match self {
             #[cfg(feature = "redis-cluster")]
-            Self::Cluster(cluster) => cluster.shards().await,
+            Self::Cluster(cluster) => cluster.shards().await.map(of_ranges),
             #[cfg(feature = "redis-cluster")]
-            Self::OwnConnection(connection) if connection.is_cluster() => {
-                let (reply, asked) = connection.ask_for_slots().await?;
-                super::cluster::slots::shards(reply, &asked)
-            }
-            _ => Ok((0, vec![RedisShard::Only])),
+            Self::OwnConnection(own) if own.is_cluster() => own.shards().await.map(of_ranges),
+            _ => Ok((0, vec![RedisShard::Any])),
         }
     }
 
-    /// Sends commands to one primary. Gives each reply, after a number for the connection if it is
+    /// Sends commands of a scan to one primary. Gives each reply, after a number for the connection if it is
     /// the store's own.
     pub(super) async fn exchange(
         &self,
         shard: &RedisShard,
         commands: Vec<Cmd>,
     ) -> Result<(Option<u64>, Vec<Value>), StoreError> {
-        let (number, replies) = match self {
-            Self::Single(node) => node.exchange(commands).await?,
+        let node = match self {
+            Self::Single(node) => Arc::clone(node),
             #[cfg(feature = "redis-sentinel")]
-            Self::Sentinel(sentinel) => sentinel.usable_primary()?.exchange(commands).await?,
+            Self::Sentinel(sentinel) => sentinel.usable_primary()?,
             #[cfg(feature = "redis-cluster")]
             Self::Cluster(cluster) => match shard {
-                RedisShard::Of(_, address) => cluster.node(address).exchange(commands).await?,
-                RedisShard::Only => return Err(super::failure::unreadable()),
+                RedisShard::Of(_, address) => cluster.node(address.clone()),
+                RedisShard::Any => return Err(super::failure::unreadable()),
             },
             Self::OwnConnection(connection) => {
                 return Ok((None, connection.exchange(shard, commands).await?));
             }
         };
-        Ok((Some(number), replies))
+        let session = node.session().await?;
+        if session.hangs_up {
+            let message = "the proxy in front of Redis has no SCAN, so records cannot be listed";
+            return Err(StoreError::new(StoreErrorKind::Unsupported, message));
+        }
+        Ok((Some(session.number), session.exchange(commands).await?))
     }
 
     /// Whether an error reply can be to the second copy of a command whose first has landed.

@@ -4,7 +4,7 @@
 //! one that is idle or gone holds up no other.
 
 use std::error::Error;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -12,7 +12,7 @@ use futures_util::future::BoxFuture;
 use tokio::runtime::{Handle, Id};
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::failure::{refused, refused_by};
 use crate::store::StoreError;
@@ -41,6 +41,17 @@ impl Drop for OwnedTask {
     }
 }
 
+/// The next item of a stream or a channel, unless the deadline comes first.
+pub(super) async fn until<T>(
+    deadline: Option<Instant>,
+    next: impl Future<Output = Option<T>>,
+) -> Option<T> {
+    match deadline {
+        Some(deadline) => timeout_at(deadline, next).await.ok()?,
+        None => next.await,
+    }
+}
+
 type Connect<T> = dyn Fn() -> BoxFuture<'static, Result<T, StoreError>> + Send + Sync;
 
 pub(super) struct PerRuntime<T> {
@@ -50,14 +61,9 @@ pub(super) struct PerRuntime<T> {
 
 struct RuntimeSlot<T> {
     runtime: Id,
-    progress: Arc<ConnectProgress<T>>,
+    attempt: watch::Receiver<ConnectAttempt<T>>,
     /// Lasts for as long as its runtime.
     task: OwnedTask,
-}
-
-struct ConnectProgress<T> {
-    connected: OnceLock<Arc<T>>,
-    attempt: watch::Receiver<ConnectAttempt<T>>,
 }
 
 /// How the latest attempt to connect ended, if one has.
@@ -75,7 +81,7 @@ impl<T: Send + Sync + 'static> PerRuntime<T> {
     /// Starts to connect, if a runtime is there.
     pub(super) fn start(&self) {
         if let Ok(runtime) = Handle::try_current() {
-            self.progress(runtime.id());
+            self.attempts(runtime.id());
         }
     }
 
@@ -84,52 +90,45 @@ impl<T: Send + Sync + 'static> PerRuntime<T> {
         let runtime = Handle::try_current().map(|runtime| runtime.id());
         let runtime =
             runtime.map_err(|error| refused_by("a Redis store needs a Tokio runtime", error))?;
-        let connected =
-            find(&self.locals.read(), runtime).and_then(|known| known.connected.get().cloned());
-        match connected {
-            Some(connected) => Ok(connected),
-            None => Box::pin(self.attempted(runtime)).await,
+        let latest = find(&self.locals.read(), runtime).and_then(|it| it.attempt.borrow().clone());
+        match latest {
+            Some(attempt) => attempt,
+            None => Box::pin(self.first_attempt(runtime)).await,
         }
     }
 
     /// The connections of some runtime, to describe the store by.
     pub(super) fn any(&self) -> Option<Arc<T>> {
-        self.locals.read().iter().find_map(|local| local.progress.connected.get().cloned())
+        self.locals.read().iter().find_map(|local| local.attempt.borrow().clone()?.ok())
     }
 
-    async fn attempted(&self, runtime: Id) -> Result<Arc<T>, StoreError> {
-        let mut attempts = self.progress(runtime).attempt.clone();
+    async fn first_attempt(&self, runtime: Id) -> Result<Arc<T>, StoreError> {
+        let mut attempts = self.attempts(runtime);
         let attempt = attempts.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
         attempt
             .unwrap_or_else(|| Err(refused("the Tokio runtime is ending, or has no timers or I/O")))
     }
 
-    fn progress(&self, runtime: Id) -> Arc<ConnectProgress<T>> {
+    /// Starts to connect on this runtime, unless that has begun.
+    fn attempts(&self, runtime: Id) -> watch::Receiver<ConnectAttempt<T>> {
         let mut locals = self.locals.write();
         if let Some(known) = find(&locals, runtime) {
-            return Arc::clone(known);
+            return known.attempt.clone();
         }
         locals.retain(|local| !local.task.has_ended());
         let (attempts, attempt) = watch::channel(None);
-        let progress = Arc::new(ConnectProgress { connected: OnceLock::new(), attempt });
-        let connect = Arc::clone(&self.connect);
-        let task = OwnedTask::spawn(keep_trying(connect, attempts, Arc::clone(&progress)));
-        locals.push(RuntimeSlot { runtime, progress: Arc::clone(&progress), task });
-        progress
+        let task = OwnedTask::spawn(keep_trying(Arc::clone(&self.connect), attempts));
+        locals.push(RuntimeSlot { runtime, attempt: attempt.clone(), task });
+        attempt
     }
 }
 
 /// Tokio can give a new runtime the id of one that has ended.
-fn find<T>(locals: &[RuntimeSlot<T>], runtime: Id) -> Option<&Arc<ConnectProgress<T>>> {
-    let local = locals.iter().find(|local| local.runtime == runtime && !local.task.has_ended());
-    local.map(|local| &local.progress)
+fn find<T>(locals: &[RuntimeSlot<T>], runtime: Id) -> Option<&RuntimeSlot<T>> {
+    locals.iter().find(|local| local.runtime == runtime && !local.task.has_ended())
 }
 
-async fn keep_trying<T>(
-    connect: Arc<Connect<T>>,
-    attempts: watch::Sender<ConnectAttempt<T>>,
-    progress: Arc<ConnectProgress<T>>,
-) {
+async fn keep_trying<T>(connect: Arc<Connect<T>>, attempts: watch::Sender<ConnectAttempt<T>>) {
     let mut logged = None;
     let connected = loop {
         let error = match connect().await {
@@ -146,9 +145,8 @@ async fn keep_trying<T>(
             );
         }
     };
-    progress.connected.get_or_init(|| Arc::clone(&connected));
     attempts.send_replace(Some(Ok(connected)));
     // The connections then end with the store, and not only at the next turn of this task.
-    drop((attempts, progress));
+    drop(attempts);
     std::future::pending().await
 }

@@ -5,20 +5,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+#[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
+use futures_util::TryFutureExt;
 use tokio::time::timeout;
 
 use super::credentials::{CredentialSource, RedisCredentials};
 use super::endpoint::Endpoint;
 use super::failure::refused;
-use super::handshake::{Abilities, ServerRole};
+use super::handshake::ServerRole;
 use super::large::LargeSizes;
-use super::node::{Node, RedisSettings};
+use super::node::Node;
 use super::operations::Operations;
 use super::own::{OwnConnection, RedisConnection};
-use super::replication::Acks;
 use super::route::Route;
 use super::runtimes::PerRuntime;
-use super::watch::{WatchRules, Watches};
+use super::settings::RedisSettings;
+use super::watch::KnownServers;
 use crate::store::{Entry, Losses, Page, Scan, Store, StoreError, StoreFuture, Write, Written};
 use crate::{BoxError, RecordId};
 
@@ -144,7 +146,8 @@ impl fmt::Debug for RedisStore {
 #[must_use]
 pub struct RedisStoreBuilder {
     response_timeout: Duration,
-    acks: Acks,
+    replica_acks: u16,
+    replica_timeout: Duration,
     checks_eviction: bool,
     journal_bytes: usize,
     credentials: Option<Arc<CredentialSource>>,
@@ -156,7 +159,8 @@ impl Default for RedisStoreBuilder {
     fn default() -> Self {
         Self {
             response_timeout: Duration::from_secs(1),
-            acks: Acks { replicas: 0, timeout: Duration::from_millis(400) },
+            replica_acks: 0,
+            replica_timeout: Duration::from_millis(400),
             checks_eviction: true,
             journal_bytes: 16 << 20,
             credentials: None,
@@ -173,7 +177,7 @@ impl RedisStoreBuilder {
     ///
     /// The default is 0, which does not wait.
     pub fn replica_acks(mut self, replicas: u16) -> Self {
-        self.acks.replicas = replicas;
+        self.replica_acks = replicas;
         self
     }
 
@@ -182,7 +186,7 @@ impl RedisStoreBuilder {
     /// Keep it below half the layer's `store_timeout`, because a claim can queue behind the wait
     /// of another claim.
     pub fn replica_timeout(mut self, timeout: Duration) -> Self {
-        self.acks.timeout = timeout;
+        self.replica_timeout = timeout;
         self
     }
 
@@ -276,10 +280,10 @@ impl RedisStoreBuilder {
     ///
     /// Fails if a setting or the URL is not valid.
     pub fn connect_lazy(self, url: impl AsRef<str>) -> Result<RedisStore, StoreError> {
-        let (endpoint, settings) = (self.data_endpoint(url.as_ref())?, self.settings()?);
-        Ok(start(&settings.clone(), move || {
-            let node = Arc::new(Node::open(endpoint.clone(), ServerRole::Primary, &settings));
-            async move { node.check().await.map(|abilities| (Route::Single(node), abilities)) }
+        let endpoint = self.data_endpoint(url.as_ref())?;
+        Ok(start(self.servers()?, move |servers| {
+            let node = Node::open(&endpoint, ServerRole::Primary, &servers);
+            async move { node.check().await.map(|()| Route::Single(node)) }
         }))
     }
 
@@ -296,15 +300,13 @@ impl RedisStoreBuilder {
         self,
         connection: impl RedisConnection,
     ) -> Result<RedisStore, StoreError> {
-        if self.acks.replicas > 0 {
+        if self.replica_acks > 0 {
             return Err(refused("replica_acks does not work with from_connection; use connect"));
         }
-        let settings = self.settings()?;
-        let (own, abilities) =
-            OwnConnection::check(connection, Arc::clone(&settings.watches)).await?;
-        let connect =
-            move || std::future::ready(Ok((Route::OwnConnection(Arc::clone(&own)), abilities)));
-        start(&settings, connect).connected().await
+        let servers = self.servers()?;
+        let own = OwnConnection::check(connection, Arc::clone(&servers)).await?;
+        let connect = move |_| std::future::ready(Ok(Route::OwnConnection(Arc::clone(&own))));
+        start(servers, connect).connected().await
     }
 
     /// Connects to the primary that these Sentinels name, and follows it through failovers.
@@ -357,14 +359,10 @@ impl RedisStoreBuilder {
         if self.tls.is_set() && !sentinels.iter().chain([&login]).any(Endpoint::is_secure) {
             return Err(refused("tls_ca and tls_identity need a rediss:// URL"));
         }
-        let (login, settings) =
-            (login.with_credentials(self.credentials.clone())?, self.settings()?);
-        let group =
-            Arc::new(super::sentinel::Group::new(sentinels, name, login, settings.clone())?);
-        Ok(start(&settings, move || {
-            let connecting = Arc::clone(&group).connect();
-            async { connecting.await.map(|(group, abilities)| (Route::Sentinel(group), abilities)) }
-        }))
+        let (login, servers) = (login.with_credentials(self.credentials.clone())?, self.servers()?);
+        let group = super::sentinel::Group::new(sentinels, name, login, Arc::clone(&servers))?;
+        let group = Arc::new(group);
+        Ok(start(servers, move |_| Arc::clone(&group).connect().map_ok(Route::Sentinel)))
     }
 
     /// Connects to the Redis Cluster that these nodes belong to, and follows its slots through
@@ -412,32 +410,34 @@ impl RedisStoreBuilder {
 
         let seeds = seeds.into_iter().map(|url| self.data_endpoint(url.as_ref()));
         let seeds = seeds.collect::<Result<Vec<_>, _>>()?;
-        let (login, settings) = (common_login(&seeds)?, self.settings()?);
-        Ok(start(&settings.clone(), move || {
-            let connecting = Cluster::connect(seeds.clone(), login.clone(), settings.clone());
-            async { connecting.await.map(|(nodes, abilities)| (Route::Cluster(nodes), abilities)) }
+        let login = common_login(&seeds)?;
+        Ok(start(self.servers()?, move |servers| {
+            Cluster::connect(seeds.clone(), login.clone(), servers).map_ok(Route::Cluster)
         }))
     }
 
-    fn settings(&self) -> Result<RedisSettings, StoreError> {
-        self.settings_for(WatchRules { holds_claims: true, ..self.watch_rules() })
+    fn servers(&self) -> Result<Arc<KnownServers>, StoreError> {
+        Ok(Arc::new(KnownServers::new(self.settings()?)))
     }
 
-    pub(super) fn watch_rules(&self) -> WatchRules {
-        let losses = (self.journal_bytes > 0).then(|| Losses::new(self.journal_bytes));
-        WatchRules { checks_eviction: self.checks_eviction, losses, holds_claims: false }
-    }
-
-    pub(super) fn settings_for(&self, rules: WatchRules) -> Result<RedisSettings, StoreError> {
-        let Self { response_timeout, acks, .. } = *self;
+    pub(super) fn settings(&self) -> Result<RedisSettings, StoreError> {
+        let Self { response_timeout, replica_timeout, journal_bytes, .. } = *self;
         for (name, value) in
-            [("response_timeout", response_timeout), ("replica_timeout", acks.timeout)]
+            [("response_timeout", response_timeout), ("replica_timeout", replica_timeout)]
         {
             if value.is_zero() || value > LONGEST_TIMEOUT {
                 return Err(refused(format!("{name} must be above zero, and at most an hour")));
             }
         }
-        Ok(RedisSettings { response_timeout, acks, watches: Watches::new(rules) })
+        Ok(RedisSettings {
+            response_timeout,
+            replica_acks: self.replica_acks,
+            replica_timeout,
+            checks_eviction: self.checks_eviction,
+            losses: (journal_bytes > 0).then(|| Losses::new(journal_bytes)),
+            has_canary: journal_bytes > 0,
+            has_set_if_equal: false.into(),
+        })
     }
 
     fn endpoint(&self, url: &str) -> Result<Endpoint, StoreError> {
@@ -476,8 +476,8 @@ impl fmt::Debug for RedisStoreBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RedisStoreBuilder")
             .field("response_timeout", &self.response_timeout)
-            .field("replica_acks", &self.acks.replicas)
-            .field("replica_timeout", &self.acks.timeout)
+            .field("replica_acks", &self.replica_acks)
+            .field("replica_timeout", &self.replica_timeout)
             .field("checks_eviction", &self.checks_eviction)
             .field("journal_bytes", &self.journal_bytes)
             .finish_non_exhaustive()
@@ -485,23 +485,24 @@ impl fmt::Debug for RedisStoreBuilder {
 }
 
 /// A store that runs `connect` on each runtime until it succeeds. It starts if a runtime is there.
-fn start<F>(settings: &RedisSettings, connect: impl Fn() -> F + Send + Sync + 'static) -> RedisStore
+fn start<F>(
+    servers: Arc<KnownServers>,
+    connect: impl Fn(Arc<KnownServers>) -> F + Send + Sync + 'static,
+) -> RedisStore
 where
-    F: Future<Output = Result<(Route, Abilities), StoreError>> + Send + 'static,
+    F: Future<Output = Result<Route, StoreError>> + Send + 'static,
 {
-    let (limit, waits_for_replicas) =
-        (STARTUP + settings.response_timeout * 4, settings.acks.replicas > 0);
-    let (sizes, watches) = (Arc::new(LargeSizes::default()), Arc::clone(&settings.watches));
+    let (losses, sizes) = (servers.settings.losses.clone(), Arc::new(LargeSizes::default()));
     let runtimes = PerRuntime::new(move || {
-        let (connecting, sizes, watches) = (connect(), Arc::clone(&sizes), Arc::clone(&watches));
+        let (servers, sizes) = (Arc::clone(&servers), Arc::clone(&sizes));
+        let connecting = connect(Arc::clone(&servers));
         async move {
-            let connected = timeout(limit, connecting).await;
-            let (route, abilities) =
-                connected.map_err(|_| refused("connecting to Redis took too long"))??;
-            watches.note_connected();
-            Ok(Operations::new(route, abilities, waits_for_replicas, sizes))
+            let route = timeout(STARTUP + servers.settings.response_timeout * 4, connecting).await;
+            let route = route.map_err(|_| refused("connecting to Redis took too long"))??;
+            servers.note_connected();
+            Ok(Operations::new(route, Arc::clone(&servers.settings), sizes))
         }
     });
     runtimes.start();
-    RedisStore { runtimes: Arc::new(runtimes), losses: settings.watches.losses() }
+    RedisStore { runtimes: Arc::new(runtimes), losses }
 }

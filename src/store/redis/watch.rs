@@ -9,8 +9,8 @@
 
 use std::collections::HashMap;
 use std::error::Error;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use redis::{Cmd, Value};
@@ -18,7 +18,8 @@ use redis::{Cmd, Value};
 use super::command::{self, PROBE};
 use super::failure::{self, refused};
 use super::info::ServerInfo;
-use crate::store::{Losses, StoreError};
+use super::settings::RedisSettings;
+use crate::store::StoreError;
 use crate::sync::Mutex;
 use crate::{RecordId, telemetry};
 
@@ -27,29 +28,16 @@ const SHORTEST_HOLD: Duration = Duration::from_millis(2500);
 /// While this instance is still restoring, the others probably are too, so it waits up to this long.
 const LONGEST_HOLD: Duration = Duration::from_millis(3400);
 
-/// The watches of one store, which all its runtimes share.
-pub(super) struct Watches {
-    rules: WatchRules,
+/// The servers that one store has met, on any of its runtimes.
+pub(super) struct KnownServers {
+    pub(super) settings: Arc<RedisSettings>,
     has_connected: AtomicBool,
-    by_server: Mutex<HashMap<String, Arc<ServerWatch>>>,
+    watches: Mutex<HashMap<String, Arc<ServerWatch>>>,
 }
 
-#[derive(Clone)]
-pub(super) struct WatchRules {
-    pub(super) checks_eviction: bool,
-    /// Absent when the journal is off.
-    pub(super) losses: Option<Arc<Losses>>,
-    /// Whether there is a canary and a hold. A quorum weighs each server's vote instead.
-    pub(super) holds_claims: bool,
-}
-
-impl Watches {
-    pub(super) fn new(rules: WatchRules) -> Arc<Self> {
-        Arc::new(Self { rules, has_connected: false.into(), by_server: Mutex::default() })
-    }
-
-    pub(super) fn losses(&self) -> Option<Arc<Losses>> {
-        self.rules.losses.clone()
+impl KnownServers {
+    pub(super) fn new(settings: RedisSettings) -> Self {
+        Self { settings: settings.into(), has_connected: false.into(), watches: Mutex::default() }
     }
 
     /// From now on, a server that is not known yet is a new primary.
@@ -57,8 +45,8 @@ impl Watches {
         self.has_connected.store(true, Ordering::Relaxed);
     }
 
-    pub(super) fn of(&self, server: String) -> Arc<ServerWatch> {
-        let mut watches = self.by_server.lock();
+    pub(super) fn watch(&self, server: String) -> Arc<ServerWatch> {
+        let mut watches = self.watches.lock();
         if let Some(watch) = watches.get(&server) {
             return Arc::clone(watch);
         }
@@ -66,7 +54,7 @@ impl Watches {
         if is_new_primary {
             watches.retain(|_, watch| Arc::strong_count(watch) > 1);
         }
-        let watch = Arc::new(ServerWatch::new(server.clone(), self.rules.clone(), is_new_primary));
+        let watch = Arc::new(ServerWatch::new(server.clone(), &self.settings, is_new_primary));
         watches.insert(server, Arc::clone(&watch));
         watch
     }
@@ -74,7 +62,8 @@ impl Watches {
 
 pub(super) struct ServerWatch {
     server: String,
-    rules: WatchRules,
+    pub(super) settings: Arc<RedisSettings>,
+    hidden_role_warning: Once,
     /// Saves a claim from taking the lock.
     takes_claims: AtomicBool,
     memory: Mutex<ServerMemory>,
@@ -122,7 +111,7 @@ pub(super) enum Standing {
 }
 
 impl ServerWatch {
-    fn new(server: String, rules: WatchRules, is_new_primary: bool) -> Self {
+    fn new(server: String, settings: &Arc<RedisSettings>, is_new_primary: bool) -> Self {
         let memory = ServerMemory {
             is_new_primary,
             run_id: None,
@@ -134,12 +123,23 @@ impl ServerWatch {
             has_unreported_loss: false,
             canary: Canary::beside(PROBE),
         };
-        let takes_claims = AtomicBool::new(false);
-        Self { server, rules, takes_claims, memory: memory.into() }
+        Self {
+            server,
+            settings: Arc::clone(settings),
+            hidden_role_warning: Once::new(),
+            takes_claims: false.into(),
+            memory: memory.into(),
+        }
     }
 
-    pub(super) fn checks_eviction(&self) -> bool {
-        self.rules.checks_eviction
+    pub(super) fn warn_of_hidden_role(&self) {
+        self.hidden_role_warning.call_once(|| {
+            tracing::warn!(
+                server = self.server,
+                "Redis does not say whether it is a primary, so a writable replica would be taken \
+                 for the primary; keep replica-read-only set to yes"
+            );
+        });
     }
 
     /// Fails if the server can evict records, or does not say.
@@ -211,7 +211,7 @@ impl ServerWatch {
             memory.run_id.clone_from(&info.run_id);
             memory.replication_id.clone_from(&info.replication_id);
         }
-        if self.rules.checks_eviction {
+        if self.settings.checks_eviction {
             self.note_eviction(&mut memory, info.rule_out_eviction(&self.server), occasion);
         }
         self.publish(&memory);
@@ -234,10 +234,6 @@ impl ServerWatch {
             _ => {}
         }
         memory.eviction = verdict;
-    }
-
-    pub(super) fn has_canary(&self) -> bool {
-        self.rules.holds_claims && self.rules.losses.is_some()
     }
 
     /// Raises the canary's count by way of `send`. A count that has gone back is a loss.
@@ -296,7 +292,7 @@ impl ServerWatch {
     /// Tells the journals of a loss that was noticed. Call it once the connection can be used.
     pub(super) fn report_loss(&self) {
         let is_news = std::mem::take(&mut self.memory.lock().has_unreported_loss);
-        if let Some(losses) = self.rules.losses.as_ref().filter(|_| is_news) {
+        if let Some(losses) = self.settings.losses.as_ref().filter(|_| is_news) {
             losses.report();
         }
     }
@@ -307,13 +303,14 @@ impl ServerWatch {
             telemetry::count(telemetry::STORE_LOSSES);
         }
         memory.has_unreported_loss = true;
-        if self.has_canary() {
+        if self.settings.has_canary {
             memory.held_since = Some(Instant::now());
         }
     }
 
     fn end_hold_if_due(&self, memory: &mut ServerMemory) {
-        let is_restoring = || self.rules.losses.as_ref().is_some_and(|it| it.is_being_restored());
+        let is_restoring =
+            || self.settings.losses.as_ref().is_some_and(|it| it.is_being_restored());
         let is_due = |since: &mut Instant| {
             since.elapsed() >= if is_restoring() { LONGEST_HOLD } else { SHORTEST_HOLD }
         };

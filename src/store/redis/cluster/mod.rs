@@ -6,7 +6,6 @@
 pub(super) mod slots;
 
 use std::collections::{HashMap, HashSet};
-use std::error::Error;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -15,16 +14,17 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use rand::seq::SliceRandom;
 use redis::{Cmd, Value};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout};
 
 use self::slots::{Redirect, SlotRange, slot_of};
 use super::command::{PROBE, RedisKey};
-use super::endpoint::{Address, Endpoint, RedisShard};
+use super::endpoint::{Address, Endpoint};
 use super::failure::{self, refused, refused_by};
-use super::handshake::{Abilities, ServerRole};
+use super::handshake::ServerRole;
 use super::link::{FIRST_DIAL, Link};
-use super::node::{CallLoad, Node, RedisSettings};
+use super::node::{self, CallLoad, Node};
 use super::runtimes::OwnedTask;
+use super::watch::KnownServers;
 use crate::RecordId;
 use crate::store::StoreError;
 use crate::sync::RwLock;
@@ -44,7 +44,7 @@ pub(super) struct Cluster {
 struct ClusterView {
     /// Has the credentials and TLS for every node.
     login: Endpoint,
-    settings: RedisSettings,
+    servers: Arc<KnownServers>,
     map: RwLock<SlotMap>,
     /// Set by a reply that contradicts the map.
     is_stale: AtomicBool,
@@ -63,19 +63,21 @@ impl Cluster {
     pub(super) async fn connect(
         seeds: Vec<Endpoint>,
         login: Endpoint,
-        settings: RedisSettings,
-    ) -> Result<(Self, Abilities), StoreError> {
-        let ranges = survey(&seeds, settings.response_timeout.max(FIRST_DIAL)).await?;
-        let map = SlotMap::of(&ranges, |range| {
-            let role = ServerRole::Member(range.probe());
-            Arc::new(Node::open(login.at(range.primary.clone()), role, &settings))
+        servers: Arc<KnownServers>,
+    ) -> Result<Self, StoreError> {
+        let patience = servers.settings.response_timeout;
+        let ranges = survey(&seeds, patience.max(FIRST_DIAL)).await?;
+        let shared = Arc::new(ClusterView {
+            login,
+            servers,
+            map: RwLock::default(),
+            is_stale: false.into(),
         });
-        let nodes = map.nodes.values().cloned().collect();
-        let abilities = wait_until_ready(nodes, settings.response_timeout).await?;
-        let shared =
-            Arc::new(ClusterView { login, settings, map: map.into(), is_stale: false.into() });
+        shared.adopt(&ranges);
+        let nodes: Vec<_> = shared.map.read().nodes.values().cloned().collect();
+        wait_until_ready(&nodes, patience).await?;
         let surveyor = OwnedTask::spawn(Arc::clone(&shared).keep_map(seeds, ranges));
-        Ok((Self { shared, _surveyor: surveyor }, abilities))
+        Ok(Self { shared, _surveyor: surveyor })
     }
 
     pub(super) async fn send(
@@ -96,11 +98,8 @@ impl Cluster {
                 return Err(refused("the Redis cluster's nodes disagree on which has the record"));
             }
             redirects += 1;
-            node = shared.node(to);
-            reply = match is_ask {
-                true => Box::pin(node.send_asking(command, load)).await?,
-                false => node.send(command, load).await?,
-            };
+            node = self.node(to);
+            reply = node.send(command, CallLoad { is_asking: is_ask, ..load }).await?;
         }
         // A primary that is cut off from the others says this, and never learns of its successor.
         if failure::has_code(&reply, "CLUSTERDOWN") {
@@ -110,14 +109,15 @@ impl Cluster {
     }
 
     /// The primaries as the cluster names them now, since an idle store's map can be out of date.
-    pub(super) async fn shards(&self) -> Result<(u64, Vec<RedisShard>), StoreError> {
+    pub(super) async fn shards(&self) -> Result<(u64, Vec<SlotRange>), StoreError> {
         let node = self.shared.map.read().owner(0)?;
         let reply = node.send(&slots::question(), CallLoad::default()).await?;
         slots::shards(reply, node.endpoint().address())
     }
 
-    pub(super) fn node(&self, address: &Address) -> Arc<Node> {
-        self.shared.node(address.clone())
+    pub(super) fn node(&self, address: Address) -> Arc<Node> {
+        let open = |address: &Address| self.shared.open(address, PROBE);
+        Arc::clone(self.shared.map.write().nodes.entry(address).or_insert_with_key(open))
     }
 
     pub(super) fn seed(&self) -> &Endpoint {
@@ -140,14 +140,8 @@ pub(super) fn common_login(seeds: &[Endpoint]) -> Result<Endpoint, StoreError> {
 }
 
 impl ClusterView {
-    fn node(&self, address: Address) -> Arc<Node> {
-        let mut map = self.map.write();
-        Arc::clone(map.nodes.entry(address).or_insert_with_key(|address| self.open(address, PROBE)))
-    }
-
     fn open(&self, address: &Address, probe: RecordId) -> Arc<Node> {
-        let endpoint = self.login.at(address.clone());
-        Arc::new(Node::open(endpoint, ServerRole::Member(probe), &self.settings))
+        Node::open(&self.login.at(address.clone()), ServerRole::Member(probe), &self.servers)
     }
 
     async fn keep_map(self: Arc<Self>, seeds: Vec<Endpoint>, mut ranges: Vec<SlotRange>) {
@@ -165,7 +159,8 @@ impl ClusterView {
                 continue;
             }
             routine = Instant::now() + ROUTINE;
-            match survey(&self.informants(&seeds, &ranges), self.settings.response_timeout).await {
+            let informants = self.informants(&seeds, &ranges);
+            match survey(&informants, self.servers.settings.response_timeout).await {
                 Ok(latest) => ranges = latest,
                 Err(error) => tracing::debug!(%error, "cannot read the Redis cluster's map"),
             }
@@ -188,25 +183,21 @@ impl ClusterView {
     /// Keeps the connections to the nodes that still hold slots, and lets go of the others.
     fn adopt(&self, ranges: &[SlotRange]) {
         let mut map = self.map.write();
-        *map = SlotMap::of(ranges, |range| {
-            let (known, probe) = (map.nodes.get(&range.primary).cloned(), range.probe());
-            let node = known.unwrap_or_else(|| self.open(&range.primary, probe));
-            node.watch.place_canary(probe);
-            node
-        });
+        let SlotMap { nodes: mut known, .. } = std::mem::take(&mut *map);
+        for range in ranges {
+            let node = map.nodes.entry(range.primary.clone()).or_insert_with_key(|primary| {
+                let probe = range.probe();
+                let node = known.remove(primary).unwrap_or_else(|| self.open(primary, probe));
+                node.watch.place_canary(probe);
+                node
+            });
+            let owner = (range.last, Arc::clone(node));
+            map.owners.push(owner);
+        }
     }
 }
 
 impl SlotMap {
-    fn of(ranges: &[SlotRange], node_at: impl Fn(&SlotRange) -> Arc<Node>) -> Self {
-        let mut map = Self::default();
-        for range in ranges {
-            let node = map.nodes.entry(range.primary.clone()).or_insert_with(|| node_at(range));
-            map.owners.push((range.last, Arc::clone(node)));
-        }
-        map
-    }
-
     fn owner(&self, slot: u16) -> Result<Arc<Node>, StoreError> {
         let range = self.owners.get(self.owners.partition_point(|(last, _)| *last < slot));
         let owner = range.map(|(_, node)| Arc::clone(node));
@@ -214,46 +205,22 @@ impl SlotMap {
     }
 }
 
-/// Waits until one primary is ready, and then gives the others `grace` to show what they are. One
-/// that is down costs only its own slots, but one that is set up wrongly is a mistake to report.
-async fn wait_until_ready(
-    mut unready: Vec<Arc<Node>>,
-    grace: Duration,
-) -> Result<Abilities, StoreError> {
-    let mut checks = FuturesUnordered::new();
-    for node in unready.clone() {
-        checks.push(async move { (node.check().await, node) });
+/// One primary must be ready. Another that is down costs only its own slots, but one that is set up
+/// wrongly is a mistake to report.
+async fn wait_until_ready(nodes: &[Arc<Node>], grace: Duration) -> Result<(), StoreError> {
+    let failed = node::check_all(nodes, 1, grace).await;
+    let mistake = failed.iter().find(|(_, error)| failure::is_unfit(error));
+    if let Some((_, error)) = mistake.or(failed.first().filter(|_| failed.len() == nodes.len())) {
+        return Err(error.clone());
     }
-    let mut outcome = Err(refused("the Redis cluster has no primary"));
-    let mut deadline = None;
-    loop {
-        let next = match deadline {
-            None => checks.next().await,
-            Some(deadline) => timeout_at(deadline, checks.next()).await.ok().flatten(),
-        };
-        match next {
-            None => break,
-            Some((Ok(abilities), node)) => {
-                unready.retain(|other| !Arc::ptr_eq(other, &node));
-                deadline.get_or_insert(Instant::now() + grace);
-                outcome = Ok(abilities);
-            }
-            Some((Err(error), _)) if failure::is_unfit(&error) => return Err(error),
-            Some((Err(error), _)) => {
-                tracing::debug!(error = &error as &dyn Error, "cannot use a Redis primary");
-                outcome = outcome.or(Err(error));
-            }
-        }
-    }
-    let abilities = outcome?;
-    for node in unready {
-        let server = node.endpoint().to_string();
+    for (node, error) in failed {
         tracing::warn!(
-            server,
+            server = node.endpoint().to_string(),
+            error = &error as &dyn std::error::Error,
             "a primary of the Redis cluster is down, so submits for its slots are refused"
         );
     }
-    Ok(abilities)
+    Ok(())
 }
 
 /// How long a node has before the next one is asked as well.
@@ -287,13 +254,14 @@ async fn survey(nodes: &[Endpoint], patience: Duration) -> Result<Vec<SlotRange>
 /// Uses a connection of its own, since the node can be a replica or a seed that holds nothing.
 async fn ask(node: &Endpoint, patience: Duration) -> Result<Vec<SlotRange>, StoreError> {
     let link = Link::open(node.clone(), None, patience);
+    let session = link.session().await?;
     // So a missing permission shows at connect, and not at the first migration. Redis Enterprise
     // turns the command down in other words, and never asks for it.
-    let asking = link.ask(&redis::cmd("ASKING")).await?;
+    let asking = session.send(&redis::cmd("ASKING")).await?;
     if failure::has_code(&asking, "NOPERM") {
         answer(node, asking)?;
     }
-    let reply = answer(node, link.ask(&slots::question()).await?)?;
+    let reply = answer(node, session.send(&slots::question()).await?)?;
     slots::ranges(&reply, node.address())
         .ok_or_else(|| refused(format!("Redis at {node} does not name a primary for every slot")))
 }

@@ -1,6 +1,5 @@
 //! Which node holds which keys, as the cluster's replies tell it.
 
-use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use redis::{Cmd, Value};
@@ -20,16 +19,20 @@ pub(super) fn slot_of(key: &RedisKey) -> u16 {
 
 /// Slots that one primary holds.
 #[derive(Debug, PartialEq)]
-pub(super) struct SlotRange {
+pub(in crate::store::redis) struct SlotRange {
     first: u16,
     pub(super) last: u16,
-    pub(super) primary: Address,
+    pub(in crate::store::redis) primary: Address,
     pub(super) replicas: Vec<Address>,
 }
 
 impl SlotRange {
+    pub(in crate::store::redis) fn shard(&self) -> RedisShard {
+        RedisShard::Of(self.first, self.primary.clone())
+    }
+
     /// A record in these slots that no digest will ever name, for the checks of their primary.
-    pub(super) fn probe(&self) -> RecordId {
+    pub(in crate::store::redis) fn probe(&self) -> RecordId {
         let numbered = |number: u32| {
             let mut id = *PROBE.as_bytes();
             id[..4].copy_from_slice(&number.to_le_bytes());
@@ -46,42 +49,24 @@ pub(in crate::store::redis) fn question() -> Cmd {
     redis::cmd("CLUSTER").arg("SLOTS").take()
 }
 
-/// The primaries in a reply to `CLUSTER SLOTS`, in the order of their slots. The number changes
-/// when a slot moves, and not in a failover.
+/// The first range of each primary in a reply to `CLUSTER SLOTS`, in order. The number changes when
+/// a slot moves, and not in a failover.
 pub(in crate::store::redis) fn shards(
     reply: Value,
     asked: &Address,
-) -> Result<(u64, Vec<RedisShard>), StoreError> {
-    let ranges = whole_map(reply, asked)?;
-    let (mut layout, mut shards) = (DefaultHasher::new(), Vec::new());
-    for SlotRange { first, primary, .. } in ranges {
-        let is_same =
-            |shard: &RedisShard| matches!(shard, RedisShard::Of(_, known) if *known == primary);
-        let place = shards.iter().position(is_same).unwrap_or_else(|| {
-            shards.push(RedisShard::Of(first, primary));
-            shards.len() - 1
-        });
-        (first, place).hash(&mut layout);
-    }
-    Ok((layout.finish(), shards))
-}
-
-/// Each primary in a reply to `CLUSTER SLOTS`, with its first slot and a record that it holds.
-pub(in crate::store::redis) fn primaries(
-    reply: Value,
-    asked: &Address,
-) -> Result<Vec<(u16, Address, RecordId)>, StoreError> {
-    let mut seen = HashSet::new();
-    let firsts = whole_map(reply, asked)?.into_iter().filter(|it| seen.insert(it.primary.clone()));
-    Ok(firsts.map(|range| (range.first, range.primary.clone(), range.probe())).collect())
-}
-
-fn whole_map(reply: Value, asked: &Address) -> Result<Vec<SlotRange>, StoreError> {
+) -> Result<(u64, Vec<SlotRange>), StoreError> {
     if matches!(reply, Value::ServerError(_)) {
         return Err(failure::of_reply(reply));
     }
-    ranges(&reply, asked)
-        .ok_or_else(|| refused("the Redis cluster does not name a primary for every slot"))
+    let ranges = ranges(&reply, asked)
+        .ok_or_else(|| refused("the Redis cluster does not name a primary for every slot"))?;
+    let (mut layout, mut firsts) = (DefaultHasher::new(), Vec::<SlotRange>::new());
+    for range in ranges {
+        let place = firsts.iter().position(|known| known.primary == range.primary);
+        (range.first, place.unwrap_or(firsts.len())).hash(&mut layout);
+        firsts.extend(place.is_none().then_some(range));
+    }
+    Ok((layout.finish(), firsts))
 }
 
 /// The ranges in a reply to `CLUSTER SLOTS`, in order, if they hold every slot once.

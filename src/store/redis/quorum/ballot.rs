@@ -5,9 +5,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use redis::{Cmd, Value};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use super::voter::{Voter, VoterCall, VoterReply};
+use crate::store::redis::runtimes::until;
 use crate::store::redis::watch::Standing;
 use crate::store::{Entry, StoreError, StoreErrorKind};
 
@@ -48,7 +49,7 @@ impl<'a> Ballot<'a> {
     /// A server that can evict has no vote on a new lock.
     pub(super) fn for_claim(voters: &'a [Voter], value: Bytes, lease: Duration) -> Self {
         let vote = |voter: &Voter| {
-            voter.watch.rule_out_eviction().map_or_else(Vote::Failed, |()| Vote::Awaited)
+            voter.node.watch.rule_out_eviction().map_or_else(Vote::Failed, |()| Vote::Awaited)
         };
         let votes = voters.iter().map(vote).collect();
         Self { votes, motion: Motion::Claim(value, lease), ..Self::new(voters) }
@@ -67,8 +68,8 @@ impl<'a> Ballot<'a> {
         let is_unanimous = self.count(Some(own)) == self.voters.len();
         let counts = |(voter, vote): &(&Voter, &Vote)| {
             matches!(vote, Vote::Holds(Some(entry)) if entry.value == own)
-                && match voter.watch.standing(*lease) {
-                    Standing::Established => voter.watch.rule_out_eviction().is_ok(),
+                && match voter.node.watch.standing(*lease) {
+                    Standing::Established => voter.node.watch.rule_out_eviction().is_ok(),
                     Standing::Young => is_unanimous,
                     Standing::Restarted => false,
                 }
@@ -110,11 +111,7 @@ impl<'a> Ballot<'a> {
                 deadline = Some(Instant::now() + started.elapsed() + patience);
             }
             let deadline = deadline.filter(|_| !self.lacks_trusted_votes());
-            let next = self.replies.1.recv();
-            let reply = match deadline {
-                Some(deadline) => timeout_at(deadline, next).await.ok().flatten(),
-                None => next.await,
-            };
+            let reply = until(deadline, self.replies.1.recv()).await;
             let Some(VoterReply { voter, round, value }) = reply else { break };
             match value {
                 _ if matches!(self.votes[voter], Vote::Failed(_)) => {}

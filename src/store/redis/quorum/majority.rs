@@ -13,7 +13,7 @@ use super::ballot::Ballot;
 use super::voter::Voter;
 use crate::RecordId;
 use crate::store::redis::command::{self, RedisKey, ScriptNaming};
-use crate::store::redis::failure::refused;
+use crate::store::redis::failure::{refused, uncertain};
 use crate::store::{Entry, StoreError, StoreErrorKind, Write, Written};
 
 /// How long each round of a claim waits for a server that could break a tie. The pause after a
@@ -23,18 +23,10 @@ const ROUNDS_MS: [u64; 6] = [4, 8, 16, 32, 64, 128];
 const PATIENCE: Duration = Duration::from_millis(50);
 
 pub(super) struct Majority {
-    voters: Vec<Voter>,
+    pub(super) voters: Vec<Voter>,
 }
 
 impl Majority {
-    pub(super) fn new(voters: Vec<Voter>) -> Self {
-        Self { voters }
-    }
-
-    pub(super) fn voters(&self) -> &[Voter] {
-        &self.voters
-    }
-
     pub(super) async fn insert(&self, write: Write) -> Result<Written, StoreError> {
         if write.is_claim { self.take(write).await } else { self.restore(write).await }
     }
@@ -93,7 +85,7 @@ impl Majority {
     async fn restore(&self, write: Write) -> Result<Written, StoreError> {
         let insert = command::insert(ScriptNaming::Source, &RedisKey::new(write.id), &write);
         let mut ballot = Ballot::for_restore(&self.voters);
-        ballot.ask(&insert, false, PATIENCE, holds(&write.value)).await.map_err(partly_written)?;
+        ballot.ask(&insert, false, PATIENCE, holds(&write.value)).await.map_err(uncertain)?;
         let leader = ballot.leader(None).map(|leader| leader.value);
         match leader.filter(|leader| ballot.count(Some(leader)) >= ballot.majority()) {
             Some(leader) if leader != write.value => Ok(Written::Found(leader)),
@@ -110,7 +102,7 @@ impl Majority {
         let insert = command::insert(ScriptNaming::Source, &key, &write);
         let mut ballot = Ballot::new(&self.voters);
         let majority = ballot.majority();
-        ballot.ask(&swap, false, PATIENCE, holds(own)).await.map_err(partly_written)?;
+        ballot.ask(&swap, false, PATIENCE, holds(own)).await.map_err(uncertain)?;
         if ballot.count(Some(own)) >= majority {
             // Spreads the record, so that it outlives the next server to fail.
             ballot.tell(&insert, false, |_| true);
@@ -122,7 +114,7 @@ impl Majority {
             return Ok(rival.map_or(Written::Absent, |rival| Written::Found(rival.value)));
         }
         // A server of the holder's majority is away, so one that is free takes its place.
-        ballot.ask(&insert, false, PATIENCE, holds(own)).await.map_err(partly_written)?;
+        ballot.ask(&insert, false, PATIENCE, holds(own)).await.map_err(uncertain)?;
         if ballot.count(Some(own)) >= majority { Ok(Written::Applied) } else { Err(undecided()) }
     }
 
@@ -131,10 +123,7 @@ impl Majority {
         let delete =
             command::swap(ScriptNaming::Source, &RedisKey::new(write.id), &expected, &write);
         let mut ballot = Ballot::new(&self.voters);
-        ballot
-            .ask(&delete, true, Duration::ZERO, holds(&expected))
-            .await
-            .map_err(partly_written)?;
+        ballot.ask(&delete, true, Duration::ZERO, holds(&expected)).await.map_err(uncertain)?;
         Ok(match ballot.leader(None) {
             _ if ballot.count(Some(&expected)) > 0 => Written::Applied,
             Some(rival) => Written::Found(rival.value),
@@ -157,8 +146,4 @@ fn holds(own: &Bytes) -> impl Fn(Value) -> Result<Option<Entry>, StoreError> {
 
 fn undecided() -> StoreError {
     StoreError::new(StoreErrorKind::Uncertain, "the servers of the Redis quorum do not agree")
-}
-
-fn partly_written(error: StoreError) -> StoreError {
-    StoreError::with_source(StoreErrorKind::Uncertain, error.to_string(), error)
 }

@@ -11,16 +11,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
-use tokio::time::{Instant, timeout_at};
 
 use self::majority::Majority;
 use self::voter::Voter;
 use super::endpoint::Endpoint;
 use super::failure::{refused, refused_by};
+use super::handshake::ServerRole;
+use super::node::{self, Node};
 use super::runtimes::PerRuntime;
+use super::settings::RedisSettings;
 use super::store::{RedisStore, RedisStoreBuilder};
+use super::watch::KnownServers;
 use crate::RecordId;
 use crate::store::lock_store::Sealed;
 use crate::store::{Entry, Losses, Store, StoreError, StoreFuture, Write, Written};
@@ -98,25 +99,22 @@ impl RedisStoreBuilder {
     ) -> Result<RedisQuorum, StoreError> {
         let endpoints = urls.into_iter().map(|url| self.data_endpoint(url.as_ref()));
         let endpoints = endpoints.collect::<Result<Arc<[_]>, _>>()?;
-        let settings = self.settings_for(self.watch_rules())?;
+        let settings = RedisSettings { has_canary: false, ..self.settings()? };
         if !matches!(endpoints.len(), 3 | 5) {
             let count = endpoints.len();
             return Err(refused(format!("a quorum needs three or five servers, not {count}")));
         }
-        if settings.acks.replicas > 0 {
+        if settings.replica_acks > 0 {
             return Err(refused("replica_acks does not apply to a quorum"));
         }
-        let mut addresses = Distinct::default();
-        for endpoint in endpoints.iter() {
-            addresses.admit(endpoint.to_string(), endpoint)?;
-        }
-        let (losses, timeout) = (settings.watches.losses(), settings.response_timeout);
-        let servers = Arc::clone(&endpoints);
+        rule_out_twins(endpoints.iter().map(|endpoint| (endpoint, endpoint.to_string())))?;
+        let (losses, grace) = (settings.losses.clone(), settings.response_timeout);
+        let (members, servers) = (Arc::clone(&endpoints), KnownServers::new(settings));
         let runtimes = PerRuntime::new(move || {
-            let voters = servers.iter().map(|server| Voter::open(server.clone(), &settings));
-            std::future::ready(Ok(Majority::new(voters.collect())))
+            let open = |endpoint| Voter::new(Node::open(endpoint, ServerRole::Primary, &servers));
+            std::future::ready(Ok(Majority { voters: members.iter().map(open).collect() }))
         });
-        check(runtimes.get().await?.voters(), timeout).await?;
+        check(&runtimes.get().await?.voters, grace).await?;
         Ok(RedisQuorum { store: Arc::new(QuorumStore { runtimes, losses }), endpoints })
     }
 }
@@ -139,60 +137,36 @@ impl Store for QuorumStore {
     }
 }
 
-/// Waits until a majority is ready, and then gives the others `grace` to show what they are.
+/// A majority must be ready, and no server that answers may evict records or be another's twin.
 async fn check(voters: &[Voter], grace: Duration) -> Result<(), StoreError> {
-    let mut checks = FuturesUnordered::new();
-    for voter in voters {
-        checks.push(async move { (voter, voter.check().await) });
+    let nodes: Vec<_> = voters.iter().map(|voter| Arc::clone(&voter.node)).collect();
+    let failed = node::check_all(&nodes, nodes.len() / 2 + 1, grace).await;
+    nodes.iter().try_for_each(|node| node.watch.rule_out_eviction())?;
+    rule_out_twins(nodes.iter().filter_map(|node| Some((node.endpoint(), node.watch.run_id()?))))?;
+    if let Some((_, error)) = failed.first().filter(|_| failed.len() > nodes.len() / 2) {
+        let message = format!("no majority of the Redis quorum can be used: {error}");
+        return Err(refused_by(message, error.clone()));
     }
-    let (mut processes, mut ready, mut failed) = (Distinct::default(), 0, 0);
-    let mut deadline = None;
-    loop {
-        let next = match deadline {
-            None => checks.next().await,
-            Some(deadline) => timeout_at(deadline, checks.next()).await.unwrap_or_else(|_| {
-                tracing::warn!("a server of the Redis quorum does not answer");
-                None
-            }),
-        };
-        match next {
-            None => return Ok(()),
-            Some((voter, Ok(()))) => {
-                voter.watch.rule_out_eviction()?;
-                if let Some(run_id) = voter.watch.run_id() {
-                    processes.admit(run_id, voter.endpoint())?;
-                }
-                ready += 1;
-                if ready > voters.len() / 2 {
-                    deadline.get_or_insert(Instant::now() + grace);
-                }
-            }
-            Some((voter, Err(error))) => {
-                failed += 1;
-                if failed > voters.len() / 2 {
-                    let message = format!("no majority of the Redis quorum can be used: {error}");
-                    return Err(refused_by(message, error));
-                }
-                let (server, error) = (voter.endpoint().to_string(), &error as &dyn Error);
-                tracing::warn!(server, error, "a server of the Redis quorum cannot be used");
-            }
-        }
+    for (node, error) in failed {
+        let (server, error) = (node.endpoint().to_string(), &error as &dyn Error);
+        tracing::warn!(server, error, "a server of the Redis quorum cannot be used");
     }
+    Ok(())
 }
 
-/// Servers by something that no two of them may share.
-#[derive(Default)]
-struct Distinct<'a>(HashMap<String, &'a Endpoint>);
-
-impl<'a> Distinct<'a> {
-    fn admit(&mut self, mark: String, endpoint: &'a Endpoint) -> Result<(), StoreError> {
-        match self.0.insert(mark, endpoint) {
-            None => Ok(()),
-            Some(other) => Err(refused(format!(
+/// Takes each server with a mark that no two of them may share.
+fn rule_out_twins<'a>(
+    servers: impl Iterator<Item = (&'a Endpoint, String)>,
+) -> Result<(), StoreError> {
+    let mut seen = HashMap::new();
+    for (endpoint, mark) in servers {
+        if let Some(other) = seen.insert(mark, endpoint) {
+            return Err(refused(format!(
                 "a quorum needs independent servers, but {other} and {endpoint} are the same one"
-            ))),
+            )));
         }
     }
+    Ok(())
 }
 
 impl Sealed for RedisQuorum {

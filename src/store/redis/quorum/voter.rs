@@ -10,14 +10,9 @@ use redis::{Cmd, Value};
 use tokio::sync::mpsc;
 
 use crate::store::StoreError;
-use crate::store::redis::command;
-use crate::store::redis::endpoint::Endpoint;
 use crate::store::redis::failure::refused;
-use crate::store::redis::handshake::{self, LinkNeeds, ServerRole};
-use crate::store::redis::link::Link;
-use crate::store::redis::node::RedisSettings;
+use crate::store::redis::node::Node;
 use crate::store::redis::runtimes::OwnedTask;
-use crate::store::redis::watch::ServerWatch;
 
 /// Calls that can wait for their turn. Further ones count as failed on this server.
 const QUEUE: usize = 4096;
@@ -27,8 +22,7 @@ const BATCH: usize = 512;
 const OWED: usize = 1024;
 
 pub(super) struct Voter {
-    link: Arc<Link>,
-    pub(super) watch: Arc<ServerWatch>,
+    pub(super) node: Arc<Node>,
     queue: mpsc::Sender<VoterCall>,
     _worker: OwnedTask,
 }
@@ -55,48 +49,30 @@ impl VoterCall {
 }
 
 impl Voter {
-    /// Starts to connect, and returns at once.
-    pub(super) fn open(endpoint: Endpoint, settings: &RedisSettings) -> Self {
-        let watch = settings.watches.of(endpoint.to_string());
-        let needs = LinkNeeds {
-            role: ServerRole::Primary,
-            waits_for_replicas: false,
-            watch: Arc::clone(&watch),
-        };
-        let link = Arc::new(Link::open(endpoint, Some(needs), settings.response_timeout));
+    pub(super) fn new(node: Arc<Node>) -> Self {
         let (queue, calls) = mpsc::channel(QUEUE);
-        Self { _worker: OwnedTask::spawn(work(Arc::clone(&link), calls)), link, watch, queue }
-    }
-
-    pub(super) fn endpoint(&self) -> &Endpoint {
-        self.link.endpoint()
-    }
-
-    /// Waits for the first attempt to connect.
-    pub(super) async fn check(&self) -> Result<(), StoreError> {
-        if self.link.session().await?.hides_role {
-            handshake::warn_of_hidden_role(&self.endpoint().to_string());
-        }
-        Ok(())
+        Self { _worker: OwnedTask::spawn(work(Arc::clone(&node), calls)), node, queue }
     }
 
     /// Every call gets one reply.
     pub(super) fn send(&self, call: VoterCall) {
         if let Err(full) = self.queue.try_send(call) {
-            let message = format!("too many calls are waiting for Redis at {}", self.endpoint());
+            let message =
+                format!("too many calls are waiting for Redis at {}", self.node.endpoint());
             full.into_inner().answer(Err(refused(message)));
         }
     }
 }
 
-async fn work(link: Arc<Link>, mut calls: mpsc::Receiver<VoterCall>) {
+async fn work(node: Arc<Node>, mut calls: mpsc::Receiver<VoterCall>) {
     let (mut batch, mut owed) = (Vec::new(), Vec::new());
     while calls.recv_many(&mut batch, BATCH).await > 0 {
-        match exchange(&link, &owed, &batch).await {
+        let commands = owed.iter().chain(batch.iter().map(|call| &call.command)).cloned().collect();
+        match async { node.session().await?.exchange(commands).await }.await {
             Ok(replies) => {
+                let replies = replies.into_iter().skip(owed.len());
                 owed.clear();
                 for (call, reply) in batch.drain(..).zip(replies) {
-                    link.note(&reply);
                     call.answer(Ok(reply));
                 }
             }
@@ -110,16 +86,4 @@ async fn work(link: Arc<Link>, mut calls: mpsc::Receiver<VoterCall>) {
             }
         }
     }
-}
-
-/// Gives one reply for each call of the batch.
-async fn exchange(
-    link: &Link,
-    owed: &[Cmd],
-    batch: &[VoterCall],
-) -> Result<Vec<Value>, StoreError> {
-    let mut connection = link.session().await?.connection.clone();
-    let calls = batch.iter().map(|call| &call.command);
-    let commands: Vec<_> = owed.iter().chain(calls).cloned().collect();
-    Ok(command::exchange(&mut connection, commands).await?.split_off(owed.len()))
 }

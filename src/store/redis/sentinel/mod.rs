@@ -10,15 +10,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use self::reports::{PrimaryChoice, SentinelReport};
 use super::endpoint::{Address, Endpoint};
 use super::failure::{refused, refused_by};
-use super::handshake::{Abilities, ServerRole};
+use super::handshake::ServerRole;
 use super::link::Link;
-use super::node::{Node, RedisSettings};
-use super::runtimes::OwnedTask;
+use super::node::Node;
+use super::runtimes::{OwnedTask, until};
+use super::watch::KnownServers;
 use crate::store::StoreError;
 use crate::sync::{Mutex, RwLock};
 
@@ -35,7 +36,7 @@ pub(super) struct Group {
     name: String,
     /// Has the data servers' credentials, database and TLS.
     login: Endpoint,
-    settings: RedisSettings,
+    servers: Arc<KnownServers>,
     choice: Mutex<PrimaryChoice>,
 }
 
@@ -55,32 +56,32 @@ impl Group {
         sentinels: Vec<Endpoint>,
         name: String,
         login: Endpoint,
-        settings: RedisSettings,
+        servers: Arc<KnownServers>,
     ) -> Result<Self, StoreError> {
         if sentinels.is_empty() {
             return Err(refused("no Sentinel was given"));
         }
         let choice = PrimaryChoice::new(sentinels.len()).into();
         let sentinels = sentinels.into_iter().map(|sentinel| (sentinel, true.into())).collect();
-        Ok(Self { sentinels, name, login, settings, choice })
+        Ok(Self { sentinels, name, login, servers, choice })
     }
 
-    pub(super) async fn connect(self: Arc<Self>) -> Result<(Sentinel, Abilities), StoreError> {
+    pub(super) async fn connect(self: Arc<Self>) -> Result<Sentinel, StoreError> {
         let (sender, mut answers) = mpsc::channel(self.sentinels.len());
         let start = |place| OwnedTask::spawn(Arc::clone(&self).poll(place, sender.clone()));
         let pollers: Vec<_> = (0..self.sentinels.len()).map(start).collect();
         let (primary, paused_until) = self.first_verdict(&mut answers).await?;
-        let node = Arc::new(self.open(primary));
+        let node = self.open(primary);
         let checked = node.check().await;
         self.choice.lock().is_primary_down = checked.is_err();
-        let abilities = checked?;
+        checked?;
         let current = Arc::new(RwLock::new(CurrentPrimary { node, paused_until }));
         let follower = OwnedTask::spawn(self.follow(answers, pollers, Arc::clone(&current)));
-        Ok((Sentinel { current, _follower: follower }, abilities))
+        Ok(Sentinel { current, _follower: follower })
     }
 
-    fn open(&self, primary: Address) -> Node {
-        Node::open(self.login.at(primary), ServerRole::Primary, &self.settings)
+    fn open(&self, primary: Address) -> Arc<Node> {
+        Node::open(&self.login.at(primary), ServerRole::Primary, &self.servers)
     }
 
     /// Hears every Sentinel, since the quickest can be out of date. Once one has named a primary,
@@ -90,24 +91,17 @@ impl Group {
         answers: &mut mpsc::Receiver<SentinelAnswer>,
     ) -> Result<(Address, Option<Instant>), StoreError> {
         let mut unheard: Vec<_> = (0..self.sentinels.len()).collect();
-        let mut cause = refused("no Sentinel answers");
+        let (mut cause, mut deadline) = (refused("no Sentinel answers"), None);
         while !unheard.is_empty()
-            && let Some((place, answer)) = answers.recv().await
+            && let Some((place, answer)) = until(deadline, answers.recv()).await
         {
             unheard.retain(|&other| other != place);
+            let end = tokio::time::Instant::now() + self.servers.settings.response_timeout;
             match answer {
-                Ok(()) => break,
+                Ok(()) => deadline = deadline.or(Some(end)),
                 Err(error) => cause = error,
             }
         }
-        let the_rest = async {
-            while !unheard.is_empty()
-                && let Some((place, _)) = answers.recv().await
-            {
-                unheard.retain(|&other| other != place);
-            }
-        };
-        let _ = timeout(self.settings.response_timeout, the_rest).await;
         let verdict = self.choice.lock().verdict(Instant::now());
         verdict.ok_or_else(|| refused_by(format!("cannot find the Redis primary: {cause}"), cause))
     }
@@ -128,7 +122,7 @@ impl Group {
             };
             let Some((primary, paused_until)) = verdict else { continue };
             if primary != *node.endpoint().address() {
-                node = Arc::new(self.open(primary));
+                node = self.open(primary);
                 tracing::warn!(server = %node.endpoint(), "Sentinel has named a new Redis primary");
             }
             *current.write() = CurrentPrimary { node: Arc::clone(&node), paused_until };
@@ -137,7 +131,7 @@ impl Group {
 
     async fn poll(self: Arc<Self>, place: usize, answers: mpsc::Sender<SentinelAnswer>) {
         let (server, is_answering) = &self.sentinels[place];
-        let sentinel = Link::open(server.clone(), None, self.settings.response_timeout);
+        let sentinel = Link::open(server.clone(), None, self.servers.settings.response_timeout);
         loop {
             let report = SentinelReport::ask(&sentinel, &self.name).await;
             let answer =

@@ -59,7 +59,8 @@ async fn query<T>(
     parse: fn(Value) -> Option<T>,
 ) -> Result<T, StoreError> {
     let server = sentinel.endpoint();
-    match sentinel.ask(redis::cmd("SENTINEL").arg(question).arg(name)).await? {
+    let command = redis::cmd("SENTINEL").arg(question).arg(name).take();
+    match sentinel.session().await?.send(&command).await? {
         Value::ServerError(error) => {
             Err(refused_by(format!("{server} does not name the primary: {error}"), error))
         }
