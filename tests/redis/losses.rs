@@ -119,3 +119,17 @@ async fn a_flush_of_one_primary_is_noticed_even_after_its_canarys_slot_has_moved
     is_refused_for(HELD, &own).await;
     serves_from(&store, source).await;
 }
+
+#[cfg(feature = "redis-cluster")]
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn the_applications_connection_notices_a_failover_back_to_an_earlier_primary() {
+    let mut cluster = testbed::Cluster::start().await;
+    let client = redis::cluster::ClusterClient::new(cluster.urls()).unwrap();
+    let own = RedisStore::from_connection(client.get_async_connection().await.unwrap());
+    let own = own.await.unwrap();
+    for _ in 0..2 {
+        tokio::join!(cluster.fail_over(0), is_refused_for(HELD, &own));
+        serves_from(&own, cluster.primary(0)).await;
+    }
+}

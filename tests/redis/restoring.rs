@@ -94,6 +94,20 @@ async fn no_retry_runs_after_a_flush_and_records_keep_their_expiry() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn no_retry_runs_after_a_second_flush_that_follows_the_restore_at_once() {
+    let (redis, handler) = (Redis::start().await, Handler::default());
+    let (_, first) = instance(&handler, connect(redis.url()).await);
+    let (layer, second) = instance(&handler, connect(redis.url()).await);
+    submit_all(0..5, &first).await;
+    redis.run(&["FLUSHALL"]).await;
+    holds_keys(&redis, 5).await;
+    redis.run(&["FLUSHALL"]).await;
+    is_restored(&layer).await;
+    assert_eq!((duplicates(0..5, &second).await, handler.runs()), (5, 5));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn only_what_fits_in_the_journal_is_restored() {
     for (journal_bytes, restored) in [(0, 0..1), (20_000, 40..150)] {
         let (mut redis, handler) = (Redis::start().await, Handler::default());

@@ -25,7 +25,7 @@ pub(super) struct Checkup {
     /// False for a cluster's node, which redirects writes when it is a replica.
     needs_primary: bool,
     start: Instant,
-    /// When the questions were last answered, in milliseconds after `start`.
+    /// When the questions were last answered, in milliseconds after `start`. Zero until they are.
     answered: AtomicU64,
 }
 
@@ -58,7 +58,10 @@ impl Checkup {
         F: Future<Output = Result<Value, StoreError>>,
     {
         let send = |command| send(command).map_err(|error| refused_by(error.to_string(), error));
-        let asked = millis(self.start.elapsed());
+        let asked = millis(self.start.elapsed()).max(1);
+        // The server may have been a replica since the store last asked it.
+        let is_first = occasion == Occasion::Routine && self.answered.load(Ordering::Relaxed) == 0;
+        let occasion = if is_first { Occasion::FirstConnection } else { occasion };
         let asks_questions = occasion != Occasion::Routine || self.is_older_than(INFO_PAUSE);
         if asks_questions {
             let mut info = ServerInfo::default();

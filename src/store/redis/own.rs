@@ -111,7 +111,7 @@ impl OwnConnection {
         };
         let exchange = |commands| own.exchange(&RedisShard::Any, commands);
         handshake::check(role, false, &info, &own.servers.settings, exchange).await?;
-        own.check_up(Occasion::FirstConnection).await?;
+        own.check_up().await?;
         own.primaries.read().iter().try_for_each(|(_, it)| it.watch.rule_out_eviction())?;
         tokio::spawn(Self::keep_checking(Arc::downgrade(&own)));
         Ok(own)
@@ -126,17 +126,17 @@ impl OwnConnection {
             sleep(HEARTBEAT).await;
             let Some(own) = own.upgrade() else { return };
             // A call that comes meanwhile gets the error from a checkup of its own.
-            let _ = timeout(PATIENCE, own.check_up(Occasion::Routine)).await;
+            let _ = timeout(PATIENCE, own.check_up()).await;
         }
     }
 
-    async fn check_up(&self, occasion: Occasion) -> Result<(), StoreError> {
+    async fn check_up(&self) -> Result<(), StoreError> {
         #[cfg(feature = "redis-cluster")]
         if self.is_cluster() {
             self.find_primaries().await?;
         }
         let breaks = self.breaks.load(Ordering::Relaxed);
-        let occasion = if self.has_broken() { Occasion::Reconnection } else { occasion };
+        let occasion = if self.has_broken() { Occasion::Reconnection } else { Occasion::Routine };
         let primaries = self.primaries.read().clone();
         let checkups = primaries.iter().map(|(shard, checkup)| async move {
             let send =
@@ -192,7 +192,7 @@ impl OwnConnection {
     pub(super) async fn send(&self, command: &Cmd, load: CallLoad) -> Result<Value, StoreError> {
         let is_overdue = || self.primaries.read().iter().any(|(_, checkup)| checkup.is_overdue());
         if self.has_broken() || (!self.is_cluster() && is_overdue()) {
-            Box::pin(self.check_up(Occasion::Routine)).await?;
+            Box::pin(self.check_up()).await?;
         }
         if load.starts_run {
             self.primaries.read().iter().try_for_each(|(_, it)| it.watch.admit_claim())?;

@@ -236,17 +236,25 @@ impl ServerWatch {
         memory.eviction = verdict;
     }
 
-    /// Raises the canary's count by way of `send`. A count that has gone back is a loss.
-    /// Only a server that takes this write can end a hold.
-    pub(super) async fn raise_canary<F>(
-        &self,
-        send: impl FnOnce(Cmd) -> F,
-    ) -> Result<(), StoreError>
+    /// Raises the canary's count by way of `send`. A canary that was lost is put back at once, so
+    /// that it shows a further loss of the records that are then restored.
+    pub(super) async fn raise_canary<F>(&self, send: impl Fn(Cmd) -> F) -> Result<(), StoreError>
     where
         F: Future<Output = Result<Value, StoreError>>,
     {
-        let Canary { neighbour, name, count, .. } = self.memory.lock().canary;
-        let reply = send(command::raise_canary(neighbour, name, count)).await?;
+        for _ in 0..2 {
+            let Canary { neighbour, name, count, .. } = self.memory.lock().canary;
+            let reply = send(command::raise_canary(neighbour, name, count)).await?;
+            self.note_canary(name, count, reply);
+            if count == 0 || self.memory.lock().canary.count > 0 {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// A count that has gone back is a loss. Only a server that takes the write can end a hold.
+    fn note_canary(&self, name: u128, count: u64, reply: Value) {
         let mut memory = self.memory.lock();
         let found = match reply {
             Value::Int(found) => u64::try_from(found).ok(),
@@ -259,6 +267,8 @@ impl ServerWatch {
                 self.lose(&mut memory, "its canary key is gone or out of date");
             }
             Some(found) => {
+                // No canary has guarded what was restored before this write.
+                memory.has_unreported_loss |= count == 0 && memory.held_since.is_some();
                 memory.canary.count = memory.canary.count.max(found + 1);
                 self.end_hold_if_due(&mut memory);
             }
@@ -270,7 +280,6 @@ impl ServerWatch {
             None => memory.held_since = memory.held_since.map(|_| Instant::now()),
         }
         self.publish(&memory);
-        Ok(())
     }
 
     /// Keeps the canary in the slot of `neighbour`, which this node of a cluster holds.
