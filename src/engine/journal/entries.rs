@@ -89,7 +89,8 @@ impl JournalEntries {
     pub(super) fn insert(&mut self, id: RecordId, entry: JournalEntry) {
         self.remove(id);
         let half = self.max_bytes / 2;
-        if !self.newer.has_room(&entry, half) {
+        // An entry that can never fit is no reason to drop the others.
+        if !self.newer.has_room(&entry, half) && Generation::default().has_room(&entry, half) {
             let dropped = std::mem::replace(&mut self.older, std::mem::take(&mut self.newer));
             // Runs and doubts are few, and can matter for long after they were written.
             let unsettled = dropped.entries.into_iter().filter(|(_, entry)| !entry.is_success);
@@ -145,6 +146,17 @@ mod tests {
     fn entry(state: State) -> JournalEntry {
         let value = Record { owner: [1; 16], state }.encode(&[200; 1000]);
         JournalEntry::new(&value, Instant::now(), HOUR).unwrap()
+    }
+
+    #[test]
+    fn an_entry_that_can_never_fit_displaces_no_other() {
+        let mut entries = JournalEntries::new(100_000);
+        let success = || entry(State::Done { payload: None });
+        entries.insert(id(0), success());
+        for _ in 0..3 {
+            entries.insert(id(1), JournalEntry { value: vec![0; 60_000].into(), ..success() });
+        }
+        assert!(entries.get(id(0)).is_some() && entries.get(id(1)).is_none());
     }
 
     #[test]
