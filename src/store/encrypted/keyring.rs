@@ -1,7 +1,7 @@
 //! The user's keys, and the keys that are derived from them.
 
+use std::fmt;
 use std::sync::Arc;
-use std::{fmt, iter};
 
 use aes_siv::siv::Aes256Siv;
 use hmac::{Hmac, KeyInit, Mac};
@@ -27,26 +27,23 @@ pub struct Keyring(Arc<Keys>);
 
 #[derive(Clone)]
 struct Keys {
-    sealing: SealingKey,
-    reading: Vec<SealingKey>,
+    /// Never empty. The first encrypts, and all of them decrypt.
+    for_values: Vec<[u8; 64]>,
     for_ids: [u8; 32],
 }
-
-#[derive(Clone)]
-struct SealingKey([u8; 64]);
 
 impl Keyring {
     /// Encrypts and decrypts with `key`, which must be 32 random bytes and not a password.
     pub fn new(key: [u8; 32]) -> Self {
         let for_ids = hmac(&key, b"tower-once id");
-        Self(Arc::new(Keys { sealing: SealingKey::derive(&key), reading: Vec::new(), for_ids }))
+        Self(Arc::new(Keys { for_values: vec![cipher_key(&key)], for_ids }))
     }
 
     /// Also decrypts records that were encrypted with `key`. Call it once for each such key, and
     /// keep a key until the last of its records has expired.
     #[must_use]
     pub fn also_reading(mut self, key: [u8; 32]) -> Self {
-        Arc::make_mut(&mut self.0).reading.push(SealingKey::derive(&key));
+        Arc::make_mut(&mut self.0).for_values.push(cipher_key(&key));
         self
     }
 
@@ -56,25 +53,19 @@ impl Keyring {
     }
 
     pub(super) fn sealer(&self) -> Aes256Siv {
-        self.0.sealing.cipher()
+        Aes256Siv::new((&self.0.for_values[0]).into())
     }
 
     pub(super) fn openers(&self) -> impl Iterator<Item = Aes256Siv> {
-        iter::once(&self.0.sealing).chain(&self.0.reading).map(SealingKey::cipher)
+        self.0.for_values.iter().map(|key| Aes256Siv::new(key.into()))
     }
 }
 
-impl SealingKey {
-    fn derive(key: &[u8; 32]) -> Self {
-        let mut derived = [0; 64];
-        derived[..32].copy_from_slice(&hmac(key, b"tower-once seal 1"));
-        derived[32..].copy_from_slice(&hmac(key, b"tower-once seal 2"));
-        Self(derived)
-    }
-
-    fn cipher(&self) -> Aes256Siv {
-        Aes256Siv::new((&self.0).into())
-    }
+fn cipher_key(key: &[u8; 32]) -> [u8; 64] {
+    let mut derived = [0; 64];
+    derived[..32].copy_from_slice(&hmac(key, b"tower-once seal 1"));
+    derived[32..].copy_from_slice(&hmac(key, b"tower-once seal 2"));
+    derived
 }
 
 fn hmac(key: &[u8; 32], message: &[u8]) -> [u8; 32] {
@@ -86,6 +77,6 @@ fn hmac(key: &[u8; 32], message: &[u8]) -> [u8; 32] {
 
 impl fmt::Debug for Keyring {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Keyring").field("keys", &(1 + self.0.reading.len())).finish_non_exhaustive()
+        f.debug_struct("Keyring").field("keys", &self.0.for_values.len()).finish_non_exhaustive()
     }
 }
