@@ -6,27 +6,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Request};
 use tower_layer::Layer;
 use tower_service::Service;
 
-/// Where a request carries its idempotency key.
-#[derive(Clone, Debug)]
-pub(super) enum KeyHeader {
-    /// `Idempotency-Key`, or else `X-Idempotency-Key`, as the server reads them by default.
-    Standard,
-    Only(HeaderName),
-}
-
-impl KeyHeader {
-    fn name(&self) -> HeaderName {
-        match self {
-            Self::Standard => HeaderName::from_static("idempotency-key"),
-            Self::Only(name) => name.clone(),
-        }
-    }
-
-    pub(super) fn is_in(&self, headers: &HeaderMap) -> bool {
-        headers.contains_key(self.name())
-            || (matches!(self, Self::Standard) && headers.contains_key("x-idempotency-key"))
-    }
-}
+use crate::request::key::HEADERS;
 
 /// Makes a new idempotency key: 128 random bits, written as 32 hexadecimal digits.
 ///
@@ -45,24 +25,25 @@ fn key_between(quote: &str) -> HeaderValue {
 /// Adds a [random idempotency key](new_key) to each request that can change something, such as a
 /// POST, PUT, PATCH or DELETE.
 ///
-/// A request that already has `Idempotency-Key` or `X-Idempotency-Key` is left as it is.
+/// A request that already has `Idempotency-Key` is left as it is. If it has only
+/// `X-Idempotency-Key`, that key is copied to `Idempotency-Key`, since not every server reads both.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct KeyLayer {
-    pub(super) header: KeyHeader,
+    pub(super) header: Option<HeaderName>,
     is_quoted: bool,
 }
 
 impl KeyLayer {
     /// Creates a layer that sets `Idempotency-Key`.
     pub fn new() -> Self {
-        Self { header: KeyHeader::Standard, is_quoted: false }
+        Self { header: None, is_quoted: false }
     }
 
     /// Puts the key in this header, and looks for an existing key in no other header. Give
     /// [`RetryPolicy::key_header`](super::RetryPolicy::key_header) the same name.
     pub fn key_header(mut self, name: HeaderName) -> Self {
-        self.header = KeyHeader::Only(name);
+        self.header = Some(name);
         self
     }
 
@@ -75,10 +56,18 @@ impl KeyLayer {
     }
 
     pub(super) fn add_key(&self, method: &Method, headers: &mut HeaderMap) {
-        if !method.is_safe() && !self.header.is_in(headers) {
-            let key = key_between(if self.is_quoted { "\"" } else { "" });
+        let [standard, other] = &HEADERS;
+        let name = self.header.as_ref().unwrap_or(standard);
+        if method.is_safe() || headers.contains_key(name) {
+            return;
+        }
+        let mut keys = Vec::from_iter(headers.get_all(other).iter().cloned());
+        if keys.is_empty() || self.header.is_some() {
+            keys = vec![key_between(if self.is_quoted { "\"" } else { "" })];
+        }
+        for key in keys {
             // This fails only if the map is full. The request then has no key, and is not retried.
-            let _ = headers.try_insert(self.header.name(), key);
+            let _ = headers.try_append(name, key);
         }
     }
 }

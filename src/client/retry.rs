@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderName, Method, Request, Response, StatusCode};
 use tokio::time::{Instant, Sleep, sleep};
 use tower::retry::Policy;
 
-use super::key::KeyHeader;
+use crate::request::key::HEADERS;
 use crate::{Rejection, RejectionKind};
 
 /// The refusals whose cause usually goes away within seconds.
@@ -40,7 +40,7 @@ const DEFAULT_LIMITS: (u32, Duration) = (100, Duration::from_mins(2));
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct RetryPolicy {
-    pub(super) key_header: KeyHeader,
+    pub(super) key_header: Option<HeaderName>,
     statuses: Vec<StatusCode>,
     max_retries: Option<u32>,
     deadline: Option<Duration>,
@@ -56,7 +56,7 @@ impl RetryPolicy {
     /// Creates a policy with the default settings.
     pub fn new() -> Self {
         Self {
-            key_header: KeyHeader::Standard,
+            key_header: None,
             statuses: Vec::new(),
             max_retries: None,
             deadline: None,
@@ -68,10 +68,9 @@ impl RetryPolicy {
         }
     }
 
-    /// Looks for the idempotency key in this header only. By default the policy accepts
-    /// `Idempotency-Key` and `X-Idempotency-Key`.
+    /// Looks for the idempotency key in this header. The default is `Idempotency-Key`.
     pub fn key_header(mut self, name: HeaderName) -> Self {
-        self.key_header = KeyHeader::Only(name);
+        self.key_header = Some(name);
         self
     }
 
@@ -124,7 +123,8 @@ impl RetryPolicy {
     }
 
     fn may_repeat(&self, method: &Method, headers: &HeaderMap) -> bool {
-        let is_harmless = method.is_safe() || self.key_header.is_in(headers);
+        let has_key = headers.contains_key(self.key_header.as_ref().unwrap_or(&HEADERS[0]));
+        let is_harmless = method.is_safe() || has_key;
         is_harmless && self.retries < self.limits().0
     }
 

@@ -11,6 +11,7 @@ use http::{Extensions, HeaderMap, HeaderName, StatusCode};
 use http_body_util::Full;
 use reqwest_middleware::reqwest::{Body, Client, Request, Response};
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, Error, Middleware, Next, Result};
+use tower_once::Identity;
 use tower_once::client::{ReqwestMiddleware, RetryPolicy};
 
 use crate::examples::client::proxy;
@@ -97,17 +98,25 @@ async fn a_stream_has_a_key_but_is_sent_once_as_is_a_bad_url() {
 }
 
 #[tokio::test]
-async fn a_request_with_x_idempotency_key_is_retried_and_gets_no_second_key() {
-    let list_keys = routing::post(async |headers: HeaderMap| {
-        let names = headers.keys().map(HeaderName::as_str);
-        names.filter(|name| name.ends_with("key")).collect::<String>()
+async fn a_request_with_only_x_idempotency_key_runs_once_on_a_server_that_ignores_that_header() {
+    let runs = Runs::default();
+    let counter = runs.clone();
+    let pay = routing::post(async move |headers: HeaderMap| {
+        counter.add();
+        headers.get("idempotency-key").map(|key| key.as_bytes().to_vec()).unwrap_or_default()
     });
+    let once = once().identity(Identity::KeyIfPresent).build().unwrap();
     let (listener, address) = listen().await;
-    tokio::spawn(proxy::run(listener, serve(Router::new().route("/", list_keys)).await, 2, 0));
+    tokio::spawn(proxy::run(
+        listener,
+        serve(Router::new().route("/", pay).layer(once)).await,
+        2,
+        0,
+    ));
     let (client, attempts) = client(ReqwestMiddleware::new(quick()));
     let request = client.post(format!("http://{address}/")).header("x-idempotency-key", "mine");
-    let keys = request.send().await.unwrap().text().await.unwrap();
-    assert_eq!((&*keys, attempts.count()), ("x-idempotency-key", 3));
+    let key = request.send().await.unwrap().text().await.unwrap();
+    assert_eq!((&*key, attempts.count(), runs.count()), ("mine", 3, 1));
 }
 
 /// The ways in which a middleware inside ours can fail.

@@ -116,21 +116,31 @@ async fn another_header_counts_only_if_both_know_it() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn x_idempotency_key_is_the_key_unless_a_header_is_named() {
+async fn x_idempotency_key_is_copied_unless_a_header_is_named() {
     let name = HeaderName::from_static("idempotency-key");
     let named = || eight_retries().key_header(name.clone());
     let own = || Request::post("/").header("X-Idempotency-Key", "mine").body(()).unwrap();
-    for (keys, policy, attempts, added_keys) in [
-        (KeyLayer::new(), eight_retries(), 9, 0),
-        (KeyLayer::new().key_header(name.clone()), named(), 9, 9),
-        (KeyLayer::new(), named(), 1, 0),
+    for (keys, policy, is_copied) in [
+        (KeyLayer::new(), eight_retries(), true),
+        (KeyLayer::new().key_header(name.clone()), named(), false),
+        (KeyLayer::new(), named(), true),
     ] {
         let server = Server::default();
         let client = ServiceBuilder::new().layer(keys).retry(policy);
         client.service(server.answering(BROKEN)).oneshot(own()).await.unwrap_err();
-        assert_eq!(server.keys("x-idempotency-key"), vec![Some("mine".to_owned()); attempts]);
-        assert_eq!(server.keys("idempotency-key").iter().flatten().count(), added_keys);
+        assert_eq!(server.keys("x-idempotency-key"), vec![Some("mine".to_owned()); 9]);
+        let sent = server.keys("idempotency-key").into_iter().map(Option::unwrap);
+        assert_eq!(Vec::from_iter(sent.map(|key| key == "mine")), [is_copied; 9]);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_policy_alone_does_not_retry_on_x_idempotency_key() {
+    let server = Server::default();
+    let client = ServiceBuilder::new().retry(eight_retries()).service(server.answering(BROKEN));
+    let own = Request::post("/").header("X-Idempotency-Key", "mine").body(()).unwrap();
+    client.oneshot(own).await.unwrap_err();
+    assert_eq!(server.0.lock().len(), 1);
 }
 
 #[tokio::test(start_paused = true)]
