@@ -278,6 +278,6 @@ impl axum::response::IntoResponse for CompletionError {
             _ => Rejection::misconfigured(&self.to_string()).caused_by(self),
         };
         // With no statement nothing was committed, so it keeps a refusal's `Outcome::Failed`.
-        rejection.respond(None, false).map(axum::body::Body::from)
+        rejection.into_axum()
     }
 }

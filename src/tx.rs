@@ -42,8 +42,16 @@ impl Attempt {
 /// The layer commits it or rolls it back. A handler that commits or rolls back by itself leaves its
 /// submit in doubt.
 pub struct Tx<DB> {
-    transaction: Arc<RunTransaction>,
+    transaction: TxSource,
     database: PhantomData<fn() -> DB>,
+}
+
+#[derive(Clone)]
+enum TxSource {
+    Run(Arc<RunTransaction>),
+    /// A test's own `sqlx::Transaction`, which nothing commits.
+    #[cfg(feature = "testing")]
+    Test(Arc<tokio::sync::Mutex<dyn std::any::Any + Send>>),
 }
 
 impl<DB: Database> Tx<DB> {
@@ -61,7 +69,7 @@ impl<DB: Database> Tx<DB> {
     }
 
     pub(crate) fn new(transaction: Arc<RunTransaction>) -> Self {
-        Self { transaction, database: PhantomData }
+        Self { transaction: TxSource::Run(transaction), database: PhantomData }
     }
 
     /// Gives the connection, to one holder at a time. The first call begins the transaction.
@@ -70,7 +78,15 @@ impl<DB: Database> Tx<DB> {
     ///
     /// If the transaction cannot begin or has been rolled back, or the run has ended.
     pub async fn lock(&self) -> Result<TxConnection<'_, DB>, TxError> {
-        self.transaction.connection().await.map(TxConnection).map_err(|error| match error {
+        let connection = match &self.transaction {
+            TxSource::Run(transaction) => transaction.connection().await,
+            #[cfg(feature = "testing")]
+            TxSource::Test(own) => tokio::sync::MutexGuard::try_map(own.lock().await, |own| {
+                own.downcast_mut::<sqlx::Transaction<'static, DB>>().map(|own| &mut **own)
+            })
+            .map_err(|_| NoConnection::Ended),
+        };
+        connection.map(TxConnection).map_err(|error| match error {
             NoConnection::Ended => TxError::Ended,
             NoConnection::RolledBack => TxError::RolledBack,
             NoConnection::Displaced => TxError::TakenOver,
@@ -79,9 +95,47 @@ impl<DB: Database> Tx<DB> {
     }
 }
 
+/// A [`Tx`] for calling a handler directly. It needs no layer and no table of records.
+///
+/// Needs the feature `mysql`, `postgres` or `sqlite`.
+///
+/// Nothing commits it, and it rolls back when its last clone is dropped. So give the handler a
+/// clone, and look at its rows through your own.
+///
+/// ```
+/// # #[cfg(feature = "sqlite")]
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), tower_once::BoxError> {
+/// use sqlx::{Sqlite, SqlitePool, query, query_scalar};
+/// use tower_once::{Tx, testing::tx_over};
+///
+/// async fn deposit(tx: Tx<Sqlite>) -> Result<(), tower_once::BoxError> {
+///     query("INSERT INTO deposits VALUES (500)").execute(&mut *tx.lock().await?).await?;
+///     Ok(())
+/// }
+///
+/// let pool = SqlitePool::connect("sqlite::memory:").await?;
+/// query("CREATE TABLE deposits (cents INTEGER)").execute(&pool).await?;
+///
+/// let tx = tx_over(pool.begin().await?);
+/// deposit(tx.clone()).await?;
+/// let select = query_scalar("SELECT cents FROM deposits");
+/// let cents: i64 = select.fetch_one(&mut *tx.lock().await?).await?;
+/// assert_eq!(cents, 500);
+/// # Ok(())
+/// # }
+/// # #[cfg(not(feature = "sqlite"))]
+/// # fn main() {}
+/// ```
+#[cfg(feature = "testing")]
+pub fn tx_over<DB: Database>(transaction: sqlx::Transaction<'static, DB>) -> Tx<DB> {
+    let transaction = TxSource::Test(Arc::new(tokio::sync::Mutex::new(transaction)));
+    Tx { transaction, database: PhantomData }
+}
+
 impl<DB> Clone for Tx<DB> {
     fn clone(&self) -> Self {
-        Self { transaction: Arc::clone(&self.transaction), database: PhantomData }
+        Self { transaction: self.transaction.clone(), database: PhantomData }
     }
 }
 
@@ -236,6 +290,6 @@ impl axum::response::IntoResponse for TxError {
             _ => Rejection::misconfigured(&self.to_string()).caused_by(self),
         };
         // With no transaction nothing was written, so it keeps a refusal's `Outcome::Failed`.
-        rejection.respond(None, false).map(axum::body::Body::from)
+        rejection.into_axum()
     }
 }

@@ -46,7 +46,7 @@ pub(crate) use self::machine::{
 pub use self::machine::{RecordState, ResolveError};
 pub(crate) use self::reconcile::Reconciler;
 pub(crate) use self::run::{Finish, Interrupted, Run};
-pub(crate) use self::steps::{StepWriter, Unwritten};
+pub(crate) use self::steps::{StepProblem, StepWriter};
 pub(crate) use self::tasks::{Caller, Detachable};
 pub use self::terms::{ConfigError, OnDoubt};
 pub(crate) use self::terms::{

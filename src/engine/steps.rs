@@ -6,14 +6,47 @@ use super::context::Context;
 use super::lease::{MAX_TRIES, Signal};
 use super::machine::{Hold, Renewed, StepRefusal, Swap};
 use super::terms::Terms;
+use crate::BoxError;
 use crate::store::{StoreError, StoreErrorKind};
 
-/// Why a step could not start.
-pub(crate) enum Unwritten {
-    /// The run has ended, or lost its lease.
-    Ended,
+/// Why a step gave no value. Each message follows the step's name.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum StepProblem {
+    #[error("failed, and may have taken effect")]
+    Failed(#[source] BoxError),
+    #[error("failed without effect")]
+    NoEffect(#[source] BoxError),
+    #[error("may have taken effect, and its check failed")]
+    CheckFailed(#[source] BoxError),
+    #[error(transparent)]
     Refused(StepRefusal),
-    Store(StoreError),
+    #[error(
+        "has a stored value of another type: keep a step's type readable across deploys, or replace \
+         the value with `Resolution::step_done`"
+    )]
+    ValueUnreadable(#[source] serde_json::Error),
+    #[error(
+        "gave a value that cannot be read back from JSON, such as an infinite float: return another \
+         type"
+    )]
+    ValueNotStorable(#[source] serde_json::Error),
+    #[error("has no resumable layer: call `resumable()` on the builder")]
+    NotResumable,
+    #[error(
+        "cannot run here: a doubt's steps run only in a resumable layer's reconciler, for a submit \
+         whose effects are all in steps"
+    )]
+    ReadOnly,
+    #[error("came after its run had ended or lost its lease: await every step in the handler")]
+    Ended,
+    #[error("did not start, because the store failed")]
+    Store(#[source] StoreError),
+    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+    #[error("takes a `Tx` of {0}: give the layer a store on it")]
+    WrongStore(&'static str),
+    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+    #[error("did not end its transaction as it should")]
+    NotCommitted(#[source] StoreError),
 }
 
 /// Records one step of the run in this context.
@@ -29,19 +62,19 @@ impl StepWriter<'_> {
     pub(crate) fn decide<T>(
         self,
         question: impl FnOnce(&mut Hold, &Terms) -> Result<T, StepRefusal>,
-    ) -> Result<T, Unwritten> {
+    ) -> Result<T, StepProblem> {
         let lease = &self.context.lease;
         let is_lost = lease.is_lost();
         lease.ask(|hold, terms| {
             if is_lost || lease.has(Signal::Ended) {
-                return Err(Unwritten::Ended);
+                return Err(StepProblem::Ended);
             }
-            question(hold, terms).map_err(Unwritten::Refused)
+            question(hold, terms).map_err(StepProblem::Refused)
         })
     }
 
     /// Records the step as open. Its effect may start only if this succeeds.
-    pub(crate) async fn open(self) -> Result<(), Unwritten> {
+    pub(crate) async fn open(self) -> Result<(), StepProblem> {
         let open = async {
             self.begin().await?;
             self.write(|hold, terms| hold.open_step(terms, self.name)).await?;
@@ -51,17 +84,28 @@ impl StepWriter<'_> {
         open.await.inspect_err(|_| self.context.lease.ask(|hold, _| hold.fail_step()))
     }
 
-    async fn begin(self) -> Result<(), Unwritten> {
+    async fn begin(self) -> Result<(), StepProblem> {
         // A second step in the same `join!` is polled now, and stops both before any effect.
         tokio::task::yield_now().await;
         self.context.lease.note_progress();
         self.decide(Hold::begin_step)
     }
 
-    fn start_effect(self) -> Result<(), Unwritten> {
+    fn start_effect(self) -> Result<(), StepProblem> {
         self.decide(|hold, _| {
             hold.start_effect();
             Ok(())
+        })
+    }
+
+    /// Notes that the effect gave an error. `is_harmless` says that this try did nothing.
+    pub(crate) fn fail(self, cause: BoxError, is_harmless: bool) -> StepProblem {
+        self.context.lease.ask(|hold, _| {
+            if is_harmless && hold.undo_step() {
+                return StepProblem::NoEffect(cause);
+            }
+            hold.fail_step();
+            StepProblem::Failed(cause)
         })
     }
 
@@ -72,27 +116,27 @@ impl StepWriter<'_> {
         if !lease.ask(|hold, terms| hold.finish_step(terms, self.name, value)) && had_value {
             self.report_lost_value();
         }
-        if let Err(Unwritten::Store(error)) = self.write(Hold::renew).await {
+        if let Err(StepProblem::Store(error)) = self.write(Hold::renew).await {
             tracing::warn!(record_id = %lease.id, step = self.name, error = &error as &dyn Error, "recording a step failed");
         }
         lease.note_progress();
     }
 
-    async fn write(self, next: impl Fn(&mut Hold, &Terms) -> Swap) -> Result<(), Unwritten> {
+    async fn write(self, next: impl Fn(&mut Hold, &Terms) -> Swap) -> Result<(), StepProblem> {
         let lease = &self.context.lease;
         for _ in 0..MAX_TRIES {
             let swap = self.decide(|hold, terms| Ok(next(hold, terms)))?;
-            match lease.send(swap).await.map_err(Unwritten::Store)? {
+            match lease.send(swap).await.map_err(StepProblem::Store)? {
                 Renewed::Landed => return Ok(()),
                 Renewed::Again => {}
                 Renewed::Displaced => {
                     lease.lose();
-                    return Err(Unwritten::Ended);
+                    return Err(StepProblem::Ended);
                 }
             }
         }
         let error = StoreError::new(StoreErrorKind::Uncertain, "the record kept changing");
-        Err(Unwritten::Store(error))
+        Err(StepProblem::Store(error))
     }
 
     fn report_lost_value(self) {
@@ -111,7 +155,7 @@ mod in_transaction {
 
     use tokio::time::Instant;
 
-    use super::{Context, Signal, StepWriter, Unwritten};
+    use super::{Context, Signal, StepProblem, StepWriter};
     use crate::engine::context::add_locks;
     use crate::engine::transaction::{NoConnection, RunTransaction};
     use crate::store::transaction::TransactionError;
@@ -124,15 +168,15 @@ mod in_transaction {
 
     impl<'a> StepWriter<'a> {
         /// In place of [`open`](Self::open), for a step whose effect commits with its value.
-        pub(crate) async fn open_transaction(self) -> Result<StepTransaction<'a>, Unwritten> {
+        pub(crate) async fn open_transaction(self) -> Result<StepTransaction<'a>, StepProblem> {
             let open = async {
                 self.begin().await?;
                 self.start_effect()?;
                 let transaction = RunTransaction::new(&self.context.lease);
                 let open = StepTransaction { step: self, transaction };
                 open.transaction.open().await.map_err(|error| match error {
-                    NoConnection::Store(error) => Unwritten::Store(error),
-                    _ => Unwritten::Ended,
+                    NoConnection::Store(error) => StepProblem::Store(error),
+                    _ => StepProblem::Ended,
                 })?;
                 Ok(open)
             };
@@ -142,7 +186,7 @@ mod in_transaction {
 
     impl StepTransaction<'_> {
         /// Commits the rows together with the step's value.
-        pub(crate) async fn commit(self, value: Vec<u8>) -> Result<(), TransactionError> {
+        pub(crate) async fn commit(self, value: Vec<u8>) -> Result<(), StepProblem> {
             let StepWriter { context, name } = self.step;
             let write =
                 self.step.decide(|hold, terms| Ok(hold.transaction_step(terms, name, value)));
@@ -165,18 +209,18 @@ mod in_transaction {
         }
 
         /// Gives whether the step is known to have had no effect.
-        pub(crate) async fn roll_back(self) -> Result<bool, TransactionError> {
+        pub(crate) async fn roll_back(self) -> Result<bool, StepProblem> {
             self.transaction.roll_back().await.map_err(|error| self.failed(error))?;
             Ok(self.step.context.lease.ask(|hold, _| hold.undo_step()))
         }
 
-        fn failed(&self, error: TransactionError) -> TransactionError {
+        fn failed(&self, error: TransactionError) -> StepProblem {
             self.step.context.lease.ask(|hold, _| match error {
                 TransactionError::Store(_) => hold.fail_step(),
                 TransactionError::Rejected(_) => hold.stop_steps(),
                 TransactionError::EndedEarly(_) => hold.escape_step(self.step.name),
             });
-            error
+            StepProblem::NotCommitted(error.into_cause())
         }
     }
 

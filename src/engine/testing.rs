@@ -62,16 +62,6 @@ impl TestSubmit {
         self.id
     }
 
-    fn hold(&self, description: &Description<'_>) -> Hold {
-        Hold::claim(&self.engine.terms, self.id, Wish::default(), description, rand::random(), None)
-            .0
-    }
-
-    fn lease(&self, hold: Hold) -> Arc<Lease> {
-        let downstream = Downstream::new(self.id, Kind::Key, hold.submit());
-        Lease::new(&self.engine, hold, Instant::now(), downstream, self.key.as_deref())
-    }
-
     /// A run that comes after `past`, in place of whatever the record holds. Nothing settles it.
     /// Also gives the record.
     pub(crate) async fn run_after(
@@ -80,10 +70,12 @@ impl TestSubmit {
         description: &Description<'_>,
         is_lost: bool,
     ) -> Result<(Context, Found), StoreError> {
-        let mut hold = self.hold(description);
-        let write = hold.pretend(&self.engine.terms, past.is_in_doubt, past.finished, past.open);
+        let (terms, owner) = (&self.engine.terms, rand::random());
+        let (mut hold, _) = Hold::claim(terms, self.id, Wish::default(), description, owner, None);
+        let write = hold.pretend(terms, past.is_in_doubt, past.finished, past.open);
         self.overwrite(|_| write.clone()).await?;
-        let lease = self.lease(hold);
+        let downstream = Downstream::new(self.id, Kind::Key, hold.submit());
+        let lease = Lease::new(&self.engine, hold, Instant::now(), downstream, self.key.as_deref());
         if is_lost {
             lease.lose();
         }
@@ -127,12 +119,6 @@ impl TestSubmit {
             sleep(PAUSE).await;
         }
         Err(refused("a transaction still holds the record"))
-    }
-
-    /// A transaction that begins by asking the store, and that nothing commits.
-    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-    pub(crate) fn transaction(&self) -> Arc<super::transaction::RunTransaction> {
-        super::transaction::RunTransaction::new(&self.lease(self.hold(&Description::default())))
     }
 }
 

@@ -67,7 +67,7 @@ impl IntoResponseParts for Outcome {
 /// form's token after an order, so a layer around it takes this for [`Outcome::Unknown`].
 impl IntoResponse for Rejection {
     fn into_response(self) -> Response {
-        let mut response = self.respond(None, false).map(AxumBody::from);
+        let mut response = self.into_axum();
         response.extensions_mut().insert(Outcome::Unknown);
         response
     }

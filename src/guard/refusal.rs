@@ -37,18 +37,11 @@ impl ErrorForm {
         }
     }
 
-    fn respond(&self, rejection: Rejection) -> Response<Bytes> {
+    fn respond(&self, rejection: &Rejection) -> Response<Bytes> {
         match self {
-            Self::Problem => rejection.respond(None, false),
-            Self::Grpc(media_type) => {
-                let mut response = rejection.respond(None, true);
-                response.headers_mut().insert(CONTENT_TYPE, media_type.clone());
-                response
-            }
-            Self::Connect(stream_type) => {
-                let error = connect::error(&rejection, stream_type.as_ref());
-                rejection.respond(Some(error), false)
-            }
+            Self::Problem => rejection.problem(),
+            Self::Grpc(media_type) => rejection.grpc_status(media_type.clone()),
+            Self::Connect(stream_type) => connect::error(rejection, stream_type.as_ref()),
         }
     }
 }
@@ -86,13 +79,12 @@ impl Refuser {
         head: &request::Parts,
     ) -> Response<Body<B>> {
         trace.decided(rejection.code());
-        let custom = settings.on_reject.as_ref().and_then(|make| make(&rejection, head));
-        present(rejection, custom, &ErrorForm::of(settings, &head.headers))
+        Self::new(settings, head).refuse(rejection)
     }
 
     pub(crate) fn refuse<B>(&self, rejection: Rejection) -> Response<Body<B>> {
         let custom = self.custom(&rejection);
-        present(rejection, custom, &self.form)
+        self.present(rejection, custom)
     }
 
     fn custom(&self, rejection: &Rejection) -> Option<CustomRefusal> {
@@ -117,28 +109,22 @@ impl Refuser {
         if custom.is_none() && !is_connect {
             return response;
         }
-        let mut remade = present(rejection, custom, &self.form);
+        let mut remade = self.present(rejection, custom);
         // The stated outcome is among these, and a layer around this one judges by it.
         remade.extensions_mut().extend(std::mem::take(extensions));
         remade
     }
-}
 
-fn present<B>(
-    rejection: Rejection,
-    custom: Option<CustomRefusal>,
-    form: &ErrorForm,
-) -> Response<Body<B>> {
-    let mut response = match custom.map(Response::into_parts) {
-        None => form.respond(rejection).map(|data| Body::buffered(data, None)),
-        Some((head, body)) => {
+    fn present<B>(&self, rejection: Rejection, custom: Option<CustomRefusal>) -> Response<Body<B>> {
+        let mut response = match custom {
+            None => self.form.respond(&rejection).map(|data| Body::buffered(data, None)),
             // A gRPC status in the head counts only if the response ends there.
-            let body = if body.is_end_stream() { Body::default() } else { Body::streamed(body) };
-            rejection.respond(Some(Response::from_parts(head, Bytes::new())), false).map(|_| body)
-        }
-    };
-    response.extensions_mut().insert(Presented);
-    response
+            Some(custom) if custom.body().is_end_stream() => custom.map(|_| Body::default()),
+            Some(custom) => custom.map(Body::streamed),
+        };
+        response.extensions_mut().insert(Presented);
+        rejection.mark(response)
+    }
 }
 
 pub(crate) fn rejection_for(id: RecordId, verdict: Verdict) -> Rejection {

@@ -81,6 +81,6 @@ impl axum::response::IntoResponse for LockError {
             Self::Stopped | Self::Lost => Rejection::may_have_taken_effect().caused_by(self),
         };
         // Whether the handler did anything before is for the layer around it to judge.
-        rejection.respond(None, false).map(axum::body::Body::from)
+        rejection.into_axum()
     }
 }

@@ -11,12 +11,11 @@ use http::response::Parts;
 use http::{HeaderMap, StatusCode};
 use tokio::task::coop;
 
-use super::grpc;
+use super::grpc::{self, Frames};
 use super::judge::Judge;
 use super::pipe::{self, End, Piece, Receiver, Sender};
 use super::protocol::{Reader, Reply};
 use super::stored::{Draft, Keep};
-use super::web::Frames;
 use crate::BoxError;
 use crate::body::Chunks;
 use crate::engine::{Report, Ruling};

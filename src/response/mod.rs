@@ -9,7 +9,6 @@ mod protocol;
 mod rejection;
 pub(crate) mod replay;
 pub(crate) mod stored;
-mod web;
 
 pub(crate) use judge::Judge;
 pub use outcome::Outcome;

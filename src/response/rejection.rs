@@ -210,10 +210,15 @@ impl Rejection {
         self.first_status
     }
 
-    /// Makes the response, from `custom` if there is one.
-    pub(crate) fn respond(self, custom: Option<Response<Bytes>>, is_grpc: bool) -> Response<Bytes> {
-        let mut response =
-            custom.unwrap_or_else(|| if is_grpc { self.grpc_status() } else { self.problem() });
+    /// The default response, with the refusal's own outcome.
+    #[cfg(feature = "axum")]
+    pub(crate) fn into_axum(self) -> axum::response::Response {
+        let problem = self.problem().map(axum::body::Body::from);
+        self.mark(problem)
+    }
+
+    /// Adds what every form of a refusal has, the application's own included.
+    pub(crate) fn mark<B>(self, mut response: Response<B>) -> Response<B> {
         let needs_challenge = response.status() == StatusCode::UNAUTHORIZED;
         let headers = response.headers_mut();
         if needs_challenge {
@@ -234,7 +239,7 @@ impl Rejection {
         response
     }
 
-    fn problem(&self) -> Response<Bytes> {
+    pub(crate) fn problem(&self) -> Response<Bytes> {
         let mut problem = serde_json::json!({
             "title": self.status().canonical_reason(),
             "status": self.status().as_u16(),
@@ -258,10 +263,10 @@ impl Rejection {
     }
 
     /// A trailers-only response: the status is in the headers, and there is no body.
-    fn grpc_status(&self) -> Response<Bytes> {
+    pub(crate) fn grpc_status(&self, media_type: HeaderValue) -> Response<Bytes> {
         let mut response = Response::new(Bytes::new());
         let headers = response.headers_mut();
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+        headers.insert(CONTENT_TYPE, media_type);
         headers.insert(grpc::STATUS, u16::from(self.kind.grpc_code()).into());
         let message =
             utf8_percent_encode(&format!("{}: {self}", self.code()), CONTROLS).to_string();

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 
-use super::error::{Problem, StepError};
-use crate::engine::{Attempt, Context, Downstream, Event, StepRefusal};
+use super::error::StepError;
+use crate::engine::machine::Hold;
+use crate::engine::{Attempt, Context, Downstream, Event, StepProblem, StepRefusal};
 use crate::format::{StepRecord, StepState};
 use crate::value;
 
@@ -72,11 +73,11 @@ impl Steps {
         Self { downstream, access: Access::Read(steps.into()) }
     }
 
-    pub(super) fn context(&self) -> Result<&Context, Problem> {
+    pub(super) fn context(&self) -> Result<&Context, StepProblem> {
         match &self.access {
             Access::Held(context) => Ok(context),
-            Access::Read(_) => Err(Problem::ReadOnly),
-            Access::NotResumable => Err(Problem::NotResumable),
+            Access::Read(_) => Err(StepProblem::ReadOnly),
+            Access::NotResumable => Err(StepProblem::NotResumable),
         }
     }
 
@@ -95,18 +96,16 @@ impl Steps {
             Access::Read(steps) => {
                 steps.iter().find(|step| step.name == name).map(|step| step.state.clone())
             }
-            Access::NotResumable => {
-                return Err(self.report(StepError::new(name, Problem::NotResumable)));
-            }
+            Access::NotResumable => return Err(self.error(name, StepProblem::NotResumable)),
         };
         match state {
             None | Some(StepState::Open) => Ok(None),
             Some(StepState::Finished(json)) => self.value(name, &json).map(Some),
             Some(StepState::ValueLost) => {
-                Err(self.stop(StepError::new(name, Problem::Refused(StepRefusal::ValueLost))))
+                Err(self.stop(StepProblem::Refused(StepRefusal::ValueLost)))
             }
         }
-        .map_err(|error| self.report(error))
+        .map_err(|problem| self.error(name, problem))
     }
 
     /// Says that the handler no longer has this step, and that it does not matter whether the step
@@ -115,26 +114,23 @@ impl Steps {
     /// Call it where the step stood, or earlier. Remove the call once those submits have finished.
     /// Never retire a step in order to rename it, since its effect would then happen again.
     pub fn retire(&self, name: &str) {
-        if let Access::Held(context) = &self.access {
-            context.lease.ask(|hold, _| hold.retire_step(name));
-        }
+        self.tell(|hold| hold.retire_step(name));
     }
 
     pub(super) fn value<T: DeserializeOwned>(
         &self,
         name: &str,
         json: &[u8],
-    ) -> Result<T, StepError> {
+    ) -> Result<T, StepProblem> {
         value::read(json).map_err(|error| {
-            if let Access::Held(context) = &self.access {
-                context.lease.ask(|hold, _| hold.note_unreadable_step(name));
-            }
-            StepError::new(name, Problem::ValueUnreadable).caused_by(error)
+            self.tell(|hold| hold.note_unreadable_step(name));
+            StepProblem::ValueUnreadable(error)
         })
     }
 
-    /// Every error passes through here on its way to the handler, which may make anything of it.
-    pub(super) fn report(&self, error: StepError) -> StepError {
+    /// Every error is made here, and logged, since the handler may make anything of it.
+    pub(super) fn error(&self, name: &str, problem: StepProblem) -> StepError {
+        let error = StepError { step: name.to_owned(), problem };
         error.log();
         #[cfg(feature = "testing")]
         if let Access::Held(context) = &self.access {
@@ -143,12 +139,17 @@ impl Steps {
         error
     }
 
-    /// Keeps the run from going on, even if the handler ignores `error`.
-    pub(super) fn stop(&self, error: StepError) -> StepError {
+    /// Keeps the run from going on, even if the handler ignores `problem`.
+    pub(super) fn stop(&self, problem: StepProblem) -> StepProblem {
+        self.tell(Hold::stop_steps);
+        problem
+    }
+
+    /// Does nothing where the steps have no run.
+    fn tell(&self, news: impl FnOnce(&mut Hold)) {
         if let Access::Held(context) = &self.access {
-            context.lease.ask(|hold, _| hold.stop_steps());
+            context.lease.ask(|hold, _| news(hold));
         }
-        error
     }
 
     /// The names of the finished steps, in their order.
@@ -200,7 +201,7 @@ impl<S: Sync> axum::extract::FromRequestParts<S> for Steps {
             let fix = "the handler takes `Steps`, but no resumable layer guards this request: \
                         call `resumable()` on the builder";
             // The handler has not run, so it keeps a refusal's `Outcome::Failed`.
-            crate::Rejection::misconfigured(fix).respond(None, false).map(axum::body::Body::from)
+            crate::Rejection::misconfigured(fix).into_axum()
         })
     }
 }

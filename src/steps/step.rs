@@ -8,11 +8,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tracing::Instrument;
 
-use super::error::{Problem, StepError};
+use super::error::StepError;
 use super::handle::Steps;
 #[cfg(feature = "testing")]
-use super::tripwire::{Moment, crash_point};
-use crate::engine::{Context, Plan, Recovery, StepSpec, StepWriter};
+use super::tripwire::crash_point;
+use crate::engine::{Plan, Recovery, StepProblem, StepSpec, StepWriter};
 use crate::{BoxError, telemetry, value};
 
 /// A step that gives a `T` or fails with an `E`, from [`Steps::step`].
@@ -115,66 +115,28 @@ where
     where
         F: Future<Output = Result<T, E>>,
     {
-        let (steps, span) = (self.steps, telemetry::step_span(&self.name));
-        self.run_effect(effect).instrument(span).await.map_err(|error| steps.report(error))
-    }
-
-    async fn run_effect<F>(mut self, effect: impl FnOnce(String) -> F) -> Result<T, StepError>
-    where
-        F: Future<Output = Result<T, E>>,
-    {
-        let context = match self.prepare().await? {
-            Break(value) => return Ok(value),
-            Continue(context) => context,
+        let Self { steps, ref name, recovery, is_added, check, is_harmless } = self;
+        let run = async move {
+            let writer = match prepare(steps, StepSpec { name, recovery, is_added }, check).await? {
+                Break(value) => return Ok(value),
+                Continue(writer) => writer,
+            };
+            writer.open().await?;
+            #[cfg(feature = "testing")]
+            crash_point(writer, || format!("before the effect of the step {name:?}")).await;
+            let stored = match effect(steps.downstream_id(name)).await {
+                Ok(value) => value::store(value),
+                Err(error) => {
+                    let is_harmless = is_harmless.is_some_and(|is_harmless| is_harmless(&error));
+                    return Err(writer.fail(error.into(), is_harmless));
+                }
+            };
+            #[cfg(feature = "testing")]
+            crash_point(writer, || format!("after the effect of the step {name:?}")).await;
+            record(steps, writer, stored).await
         };
-        let Self { steps, name, is_harmless, .. } = self;
-        let writer = StepWriter { context, name: &name };
-        writer.open().await.map_err(|unwritten| StepError::unwritten(&name, unwritten))?;
-        #[cfg(feature = "testing")]
-        crash_point(context.lease.id, &name, Moment::BeforeEffect).await;
-        let stored = match effect(steps.downstream_id(&name)).await {
-            Ok(value) => value::store(value),
-            Err(error) => {
-                let is_harmless = is_harmless.is_some_and(|is_harmless| is_harmless(&error));
-                let problem = context.lease.ask(|hold, _| {
-                    if is_harmless && hold.undo_step() {
-                        return Problem::NoEffect;
-                    }
-                    hold.fail_step();
-                    Problem::Failed
-                });
-                return Err(StepError::new(&name, problem).caused_by(error));
-            }
-        };
-        #[cfg(feature = "testing")]
-        crash_point(context.lease.id, &name, Moment::AfterEffect).await;
-        record(steps, writer, stored).await
-    }
-
-    /// Gives the value of a step that has finished, or the context in which it may start.
-    async fn prepare(&mut self) -> Result<ControlFlow<T, &'a Context>, StepError> {
-        let (steps, name) = (self.steps, self.name.as_str());
-        let context = steps.context().map_err(|problem| StepError::new(name, problem))?;
-        let writer = StepWriter { context, name };
-        let refused = |unwritten| StepError::unwritten(name, unwritten);
-        let spec = StepSpec { name, recovery: self.recovery, is_added: self.is_added };
-        let plan = writer.decide(|hold, terms| hold.plan_step(terms, spec)).map_err(refused)?;
-        let check = match (plan, self.check.take()) {
-            (Plan::Replay(json), _) => return steps.value(name, &json).map(Break),
-            (Plan::Check, Some(check)) => check,
-            _ => return Ok(Continue(context)),
-        };
-        let found = check.await.map_err(|error| {
-            context.lease.ask(|hold, _| hold.fail_check());
-            StepError::new(name, Problem::CheckFailed).caused_by(error)
-        })?;
-        match found.map(value::store) {
-            Some(stored) => record(steps, writer, stored).await.map(Break),
-            None => writer
-                .decide(|hold, _| hold.after_empty_check())
-                .map(|()| Continue(context))
-                .map_err(refused),
-        }
+        let result = run.instrument(telemetry::step_span(name)).await;
+        result.map_err(|problem| steps.error(name, problem))
     }
 
     /// Runs `effect` in a transaction of the store's database, which commits together with the
@@ -194,57 +156,64 @@ where
         DB: sqlx::Database,
         F: Future<Output = Result<T, E>>,
     {
-        let (steps, span) = (self.steps, telemetry::step_span(&self.name));
-        self.run_transaction(effect).instrument(span).await.map_err(|error| steps.report(error))
+        let Self { steps, ref name, recovery, is_added, check, .. } = self;
+        let recovery = if recovery == Recovery::Stop { Recovery::Transaction } else { recovery };
+        let run = async move {
+            let writer = match prepare(steps, StepSpec { name, recovery, is_added }, check).await? {
+                Break(value) => return Ok(value),
+                Continue(writer) => writer,
+            };
+            if !writer.context.lease.engine.shared.is_on::<DB::Connection>() {
+                return Err(steps.stop(StepProblem::WrongStore(DB::NAME)));
+            }
+            let step = writer.open_transaction().await?;
+            let tx = crate::Tx::new(std::sync::Arc::clone(&step.transaction));
+            let stored = effect(tx).await.map(value::store).map_err(Into::<BoxError>::into);
+            let (value, json) = match stored {
+                Ok(Ok(stored)) => stored,
+                Ok(Err(cause)) => {
+                    let problem = steps.stop(StepProblem::ValueNotStorable(cause));
+                    // The run stops either way, and a failed rollback has been noted in the record.
+                    let _ = step.roll_back().await;
+                    return Err(problem);
+                }
+                Err(cause) => {
+                    return Err(match step.roll_back().await? {
+                        true => StepProblem::NoEffect(cause),
+                        false => StepProblem::Failed(cause),
+                    });
+                }
+            };
+            #[cfg(feature = "testing")]
+            crash_point(writer, || format!("before the commit of the step {name:?}")).await;
+            step.commit(json).await?;
+            hand_over(writer).await;
+            Ok(value)
+        };
+        let result = run.instrument(telemetry::step_span(name)).await;
+        result.map_err(|problem| steps.error(name, problem))
     }
+}
 
-    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-    async fn run_transaction<DB, F>(
-        mut self,
-        effect: impl FnOnce(crate::Tx<DB>) -> F,
-    ) -> Result<T, StepError>
-    where
-        DB: sqlx::Database,
-        F: Future<Output = Result<T, E>>,
-    {
-        if self.recovery == Recovery::Stop {
-            self.recovery = Recovery::Transaction;
-        }
-        let context = match self.prepare().await? {
-            Break(value) => return Ok(value),
-            Continue(context) => context,
-        };
-        let Self { steps, name, .. } = self;
-        let error = |problem| StepError::new(&name, problem);
-        if !context.lease.engine.shared.is_on::<DB::Connection>() {
-            return Err(steps.stop(error(Problem::WrongStore(DB::NAME))));
-        }
-        let opened = StepWriter { context, name: &name }.open_transaction().await;
-        let step = opened.map_err(|unwritten| StepError::unwritten(&name, unwritten))?;
-        let tx = crate::Tx::new(std::sync::Arc::clone(&step.transaction));
-        let (value, json) = match effect(tx).await.map(value::store).map_err(Into::<BoxError>::into)
-        {
-            Ok(Ok(stored)) => stored,
-            Ok(Err(cause)) => {
-                let error = steps.stop(error(Problem::ValueNotStorable).caused_by(cause));
-                // The run stops either way, and a failed rollback has been noted in the record.
-                let _ = step.roll_back().await;
-                return Err(error);
-            }
-            Err(cause) => {
-                return Err(match step.roll_back().await {
-                    Ok(true) => error(Problem::NoEffect).caused_by(cause),
-                    Ok(false) => error(Problem::Failed).caused_by(cause),
-                    Err(cause) => error(Problem::NotCommitted).caused_by(cause.into_cause()),
-                });
-            }
-        };
-        #[cfg(feature = "testing")]
-        crash_point(context.lease.id, &name, Moment::BeforeCommit).await;
-        let committed = step.commit(json).await;
-        committed.map_err(|cause| error(Problem::NotCommitted).caused_by(cause.into_cause()))?;
-        hand_over(StepWriter { context, name: &name }).await;
-        Ok(value)
+/// Gives the value of a step that has finished, or the writer with which it may start.
+async fn prepare<'a, T: Serialize + DeserializeOwned, E: Into<BoxError>>(
+    steps: &'a Steps,
+    spec: StepSpec<'a>,
+    check: Option<BoxFuture<'_, Result<Option<T>, E>>>,
+) -> Result<ControlFlow<T, StepWriter<'a>>, StepProblem> {
+    let writer = StepWriter { context: steps.context()?, name: spec.name };
+    let check = match (writer.decide(|hold, terms| hold.plan_step(terms, spec))?, check) {
+        (Plan::Replay(json), _) => return steps.value(spec.name, &json).map(Break),
+        (Plan::Check, Some(check)) => check,
+        _ => return Ok(Continue(writer)),
+    };
+    let found = check.await.map_err(|error| {
+        writer.context.lease.ask(|hold, _| hold.fail_check());
+        StepProblem::CheckFailed(error.into())
+    })?;
+    match found.map(value::store) {
+        Some(stored) => record(steps, writer, stored).await.map(Break),
+        None => writer.decide(|hold, _| hold.after_empty_check()).map(|()| Continue(writer)),
     }
 }
 
@@ -253,13 +222,10 @@ async fn record<T>(
     steps: &Steps,
     writer: StepWriter<'_>,
     stored: serde_json::Result<(T, Vec<u8>)>,
-) -> Result<T, StepError> {
+) -> Result<T, StepProblem> {
     let (value, json) = match stored {
         Ok((value, json)) => (Ok(value), Some(json)),
-        Err(cause) => {
-            let error = StepError::new(writer.name, Problem::ValueNotStorable).caused_by(cause);
-            (Err(steps.stop(error)), None)
-        }
+        Err(cause) => (Err(steps.stop(StepProblem::ValueNotStorable(cause))), None),
     };
     writer.finish(json).await;
     hand_over(writer).await;
@@ -268,10 +234,9 @@ async fn record<T>(
 
 /// Nothing may be awaited between this and the step's return.
 async fn hand_over(writer: StepWriter<'_>) {
-    let lease = &writer.context.lease;
     #[cfg(feature = "testing")]
-    crash_point(lease.id, writer.name, Moment::AfterRecord).await;
-    lease.ask(|hold, _| hold.hand_over_step());
+    crash_point(writer, || format!("after the step {:?} was recorded", writer.name)).await;
+    writer.context.lease.ask(|hold, _| hold.hand_over_step());
 }
 
 impl<T, E> fmt::Debug for Step<'_, T, E> {

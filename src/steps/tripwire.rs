@@ -4,99 +4,64 @@ use std::collections::BTreeMap;
 use std::error::Error;
 use std::future::pending;
 use std::iter;
-use std::sync::Arc;
 
-use tokio::sync::Notify;
+use tokio::sync::oneshot;
 
 use super::error::StepError;
 use crate::RecordId;
-use crate::sync::{Mutex, RwLock};
+use crate::engine::StepWriter;
+use crate::sync::Mutex;
 
 /// By record, so that steps are found in whichever task they run.
-static WIRES: RwLock<BTreeMap<[u8; 32], Arc<Wire>>> = RwLock::new(BTreeMap::new());
+static WIRES: Mutex<BTreeMap<RecordId, Wire>> = Mutex::new(BTreeMap::new());
 
-#[derive(Clone, Copy)]
-pub(crate) enum Moment {
-    BeforeEffect,
-    AfterEffect,
-    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-    BeforeCommit,
-    AfterRecord,
-}
-
-#[derive(Default)]
 struct Wire {
-    state: Mutex<WireState>,
-    tripped: Notify,
-}
-
-#[derive(Default)]
-struct WireState {
-    /// `None` lets the run pass every place.
-    places_to_pass: Option<usize>,
-    halted_at: String,
+    places_to_pass: usize,
+    /// Is told where the run has halted.
+    watcher: Option<oneshot::Sender<String>>,
     first_error: Option<String>,
 }
 
 /// Watches one record's run until it is dropped.
-pub(crate) struct Tripwire(RecordId, Arc<Wire>);
+pub(crate) struct Tripwire(RecordId);
 
 impl Tripwire {
-    pub(crate) fn set(id: RecordId, places_to_pass: Option<usize>) -> Self {
-        let wire = Arc::<Wire>::default();
-        wire.state.lock().places_to_pass = places_to_pass;
-        WIRES.write().insert(*id.as_bytes(), Arc::clone(&wire));
-        Self(id, wire)
-    }
-
-    /// Waits until the run has halted, and says where.
-    pub(crate) async fn tripped(&self) -> String {
-        self.1.tripped.notified().await;
-        self.1.state.lock().halted_at.clone()
+    /// The receiver gets the place at which the run halts.
+    pub(crate) fn set(id: RecordId, places_to_pass: usize) -> (Self, oneshot::Receiver<String>) {
+        let (watcher, tripped) = oneshot::channel();
+        WIRES.lock().insert(id, Wire { places_to_pass, watcher: Some(watcher), first_error: None });
+        (Self(id), tripped)
     }
 
     pub(crate) fn first_error(&self) -> Option<String> {
-        self.1.state.lock().first_error.clone()
+        WIRES.lock().get(&self.0)?.first_error.clone()
     }
 }
 
 impl Drop for Tripwire {
     fn drop(&mut self) {
-        WIRES.write().remove(self.0.as_bytes());
+        WIRES.lock().remove(&self.0);
     }
-}
-
-fn wire(id: RecordId) -> Option<Arc<Wire>> {
-    WIRES.read().get(id.as_bytes()).cloned()
 }
 
 /// Never returns if this is where the run is to crash.
-pub(crate) async fn crash_point(id: RecordId, step: &str, moment: Moment) {
-    let Some(wire) = wire(id) else { return };
-    {
-        let mut state = wire.state.lock();
-        match &mut state.places_to_pass {
-            None => return,
-            Some(0) => {}
-            Some(places) => return *places -= 1,
-        }
-        state.halted_at = match moment {
-            Moment::BeforeEffect => format!("before the effect of the step {step:?}"),
-            Moment::AfterEffect => format!("after the effect of the step {step:?}"),
-            #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-            Moment::BeforeCommit => format!("before the commit of the step {step:?}"),
-            Moment::AfterRecord => format!("after the step {step:?} was recorded"),
-        };
+pub(super) async fn crash_point(step: StepWriter<'_>, place: impl FnOnce() -> String) {
+    let watcher = match WIRES.lock().get_mut(&step.context.lease.id) {
+        None => return,
+        Some(Wire { places_to_pass: 0, watcher, .. }) => watcher.take(),
+        Some(wire) => return wire.places_to_pass -= 1,
+    };
+    if let Some(watcher) = watcher {
+        let _ = watcher.send(place());
     }
-    wire.tripped.notify_one();
     pending().await
 }
 
 /// Keeps the first error that a handler may not go on from, since later ones follow from it.
-pub(crate) fn note_error(id: RecordId, error: &StepError) {
-    if let Some(wire) = wire(id).filter(|_| !error.had_no_effect()) {
+pub(super) fn note_error(id: RecordId, error: &StepError) {
+    if let Some(wire) = WIRES.lock().get_mut(&id).filter(|_| !error.had_no_effect()) {
         let causes = iter::successors(Some(error as &dyn Error), |&error| error.source());
         let text = causes.map(ToString::to_string).collect::<Vec<_>>().join(": ");
-        wire.state.lock().first_error.get_or_insert(text);
+        wire.first_error.get_or_insert(text);
     }
 }

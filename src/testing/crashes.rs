@@ -134,11 +134,11 @@ impl Crash {
     ) -> Result<TestSubmit, TestError> {
         let key = hex::encode(rand::random::<[u8; 16]>());
         let submit = TestSubmit::new(Arc::clone(&self.store), Some(key), Mode::Steps);
-        let (run, wire) =
-            (submit.claim().await?, Tripwire::set(submit.id(), Some(self.places_to_pass)));
+        let run = submit.claim().await?;
+        let (wire, tripped) = Tripwire::set(submit.id(), self.places_to_pass);
         let place = tokio::select! {
             biased;
-            place = wire.tripped() => CrashPlace::InSteps(place),
+            Ok(place) = tripped => CrashPlace::InSteps(place),
             _ = run.call(handler) => CrashPlace::End,
         };
         self.place.get_or_init(|| place);
@@ -152,7 +152,7 @@ impl Crash {
         submit: &TestSubmit,
         handler: impl FnOnce(Attempt) -> F,
     ) -> Result<F::Output, TestError> {
-        let (run, wire) = (submit.claim().await?, Tripwire::set(submit.id(), None));
+        let (run, (wire, _)) = (submit.claim().await?, Tripwire::set(submit.id(), usize::MAX));
         let output = run.call(handler).await;
         if run.may_finish() {
             return Ok(output);

@@ -11,14 +11,12 @@
 mod attempt;
 mod crashes;
 mod error;
-#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-mod tx;
 
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+pub use crate::tx::tx_over;
 pub use attempt::{TestAttempt, TestDoubt};
 pub use crashes::{Crash, Crashes, crashes, crashes_on};
 pub use error::TestError;
-#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-pub use tx::tx_over;
 
 /// Lets a store that wraps a SQL store in a test pass its transactions on.
 #[doc(hidden)]

@@ -28,22 +28,40 @@ pub(crate) enum Plan {
     Start,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// Why a step may not start. Each message follows the step's name.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum StepRefusal {
+    #[error("needs a name of 1 to 128 bytes")]
     BadName,
+    #[error("is named twice in one run: give each step a name of its own")]
     Repeated,
+    #[error("cannot run, since this run has retired it")]
     Retired,
+    #[error("is past `max_steps`: use fewer steps, or raise the limit")]
     TooMany,
-    /// This other step is under way in the same run.
+    #[error("cannot start while {0:?} is open: await one step at a time")]
     Concurrent(String),
-    /// An earlier run left this other step open.
+    #[error(
+        "cannot start, since an earlier run left the step {0:?} open: run that step first or, if it \
+         was removed, call `steps.retire` with its name"
+    )]
     AnotherIsOpen(String),
-    /// The record holds this step, which the run has not met.
+    #[error(
+        "cannot start, since this run has not met the recorded step {0:?}: if that was renamed, \
+         restore its name; if it was removed, call `steps.retire` with its name; if this step is \
+         new, mark it with `added`"
+    )]
     Unmet(String),
-    /// An earlier step's error was ignored.
+    #[error("cannot start after another's error: pass that on with `?`")]
     AfterFailure,
+    #[error("may have taken effect in an earlier run: give it a `check`, or resolve the doubt")]
     InDoubt,
+    #[error(
+        "has finished, but its value was not stored: give the value with `Resolution::step_done`, \
+         and return less or raise `max_step_values`"
+    )]
     ValueLost,
+    #[error("may yet take effect from an earlier run, until the grace is over")]
     InGrace(Duration),
 }
 
