@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::runner::{Jobs, Label};
-use crate::engine::{FOREVER, Kind, limit_settings};
-use crate::records::Setup;
+use crate::engine::{Kind, limit_settings};
+use crate::records::{Setup, record_settings};
 use crate::response::stored::{Cookies, Keep};
 use crate::store::Store;
-use crate::{BoxError, ConfigError, Doubt, OnDoubt, Resolution};
+use crate::{BoxError, ConfigError, Doubt, Resolution};
 
 /// The settings of [`Jobs`].
 #[must_use]
@@ -33,21 +33,9 @@ impl JobsBuilder {
         self
     }
 
-    /// Keeps records for 1,000 years.
-    pub fn retain_forever(self) -> Self {
-        self.retention(FOREVER)
-    }
-
     /// How long a duplicate waits for the first delivery to finish. The default is zero.
     pub fn wait(mut self, wait: Duration) -> Self {
         self.setup.wait = Some(wait);
-        self
-    }
-
-    /// What a delivery gets after a run that may have taken effect. The default is
-    /// [`OnDoubt::Refuse`].
-    pub fn on_doubt(mut self, on_doubt: OnDoubt) -> Self {
-        self.setup.on_doubt = on_doubt;
         self
     }
 
@@ -85,26 +73,6 @@ impl JobsBuilder {
         self
     }
 
-    /// How long an effect can still land after its run has ended. See
-    /// [`OnceBuilder::grace`](crate::OnceBuilder::grace).
-    pub fn grace(mut self, grace: Duration) -> Self {
-        self.setup.grace = grace;
-        self
-    }
-
-    /// How long one call of the reconciler may take. See
-    /// [`OnceBuilder::lookup_timeout`](crate::OnceBuilder::lookup_timeout).
-    pub fn lookup_timeout(mut self, timeout: Duration) -> Self {
-        self.setup.lookup_timeout = Some(timeout);
-        self
-    }
-
-    /// How long a doubt is kept. The default is 30 days, or `retention` if that is longer.
-    pub fn doubt_retention(mut self, retention: Duration) -> Self {
-        self.setup.doubt_retention = Some(retention);
-        self
-    }
-
     /// Makes the text that an operator sees beside a doubt, from the job's scope and key. The scope
     /// is not stored otherwise. The label is cut at 256 bytes.
     pub fn label(
@@ -123,28 +91,7 @@ impl JobsBuilder {
         self
     }
 
-    /// How many steps a job may have. The default is 64.
-    pub fn max_steps(mut self, steps: usize) -> Self {
-        self.setup.max_steps = steps;
-        self
-    }
-
-    /// How many bytes of JSON the values of a job's steps may take. The default is 64 KiB.
-    pub fn max_step_values(mut self, bytes: usize) -> Self {
-        self.setup.max_step_values = bytes;
-        self
-    }
-
-    /// Encrypts values, steps, keys and labels before they reach the store. See
-    /// [`OnceBuilder::encrypt`](crate::OnceBuilder::encrypt).
-    ///
-    /// Needs the feature `encryption`.
-    #[cfg(feature = "encryption")]
-    pub fn encrypt(mut self, keyring: crate::Keyring) -> Self {
-        self.setup.encrypt(keyring);
-        self
-    }
-
+    record_settings!(setup);
     limit_settings!(setup);
 
     /// Makes the runner.

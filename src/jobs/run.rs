@@ -57,56 +57,50 @@ async fn succeed<T: Serialize + DeserializeOwned, E>(
     }
 }
 
-/// What a delivery gets in place of its job's result. A job may have committed a value of its own.
+/// What a delivery gets in place of its job's result. `source` is `None` for a job that did not
+/// fail by itself.
 fn instead<T: DeserializeOwned, E>(
     id: RecordId,
     finish: Finish,
     source: Option<E>,
 ) -> Result<Completed<T>, JobError<E>> {
-    match finish {
-        Finish::Overruled(done @ Verdict::Done(_)) => {
-            answer(id, done).map(|stored| Completed { replayed: false, ..stored })
-        }
-        finish => Err(failure(id, finish, source)),
-    }
-}
-
-/// `source` is `None` for a job that did not fail by itself.
-fn failure<E>(id: RecordId, finish: Finish, source: Option<E>) -> JobError<E> {
     match (finish, source) {
-        (Finish::Overruled(verdict), source) => refusal(id, verdict, source),
-        (Finish::InDoubt { record_id, retry }, source) => {
-            JobError::InDoubt { record_id, source, retry_after: retry }
+        // The job may have committed a value of its own.
+        (Finish::Overruled(verdict), source) => {
+            answer(id, verdict, source).map(|value| Completed { value, replayed: false })
         }
-        (Finish::Done | Finish::Freed, Some(error)) => JobError::Failed(error),
-        (Finish::Done | Finish::Freed, None) => JobError::StoreUnavailable(StoreError::new(
+        (Finish::InDoubt { record_id, retry }, source) => {
+            Err(JobError::InDoubt { record_id, source, retry_after: retry })
+        }
+        (Finish::Done | Finish::Freed, Some(error)) => Err(JobError::Failed(error)),
+        (Finish::Done | Finish::Freed, None) => Err(JobError::StoreUnavailable(StoreError::new(
             StoreErrorKind::Refused,
             "the job exceeded `max_run` or lost its lease, and was stopped with no effect",
-        )),
+        ))),
     }
 }
 
-fn refusal<E>(record_id: RecordId, verdict: Verdict, source: Option<E>) -> JobError<E> {
-    match verdict {
-        Verdict::Running | Verdict::InGrace(_) => JobError::InFlight,
-        Verdict::Reused => JobError::KeyReused,
-        Verdict::Unavailable(error) | Verdict::Withheld(error) => JobError::StoreUnavailable(error),
-        Verdict::CommitRefused(error) => JobError::CommitRefused(error),
-        Verdict::Misconfigured => JobError::Misconfigured,
-        Verdict::InDoubt(retry_after) => JobError::InDoubt { record_id, source, retry_after },
-        _ => JobError::InDoubt { record_id, source, retry_after: None },
-    }
-}
-
-/// What a delivery gets that does not run.
+/// The stored value or the refusal that a verdict stands for.
 pub(super) fn answer<T: DeserializeOwned, E>(
-    id: RecordId,
+    record_id: RecordId,
     verdict: Verdict,
-) -> Result<Completed<T>, JobError<E>> {
-    let Verdict::Done(replay) = verdict else { return Err(refusal(id, verdict, None)) };
-    let stored = Stored::decode(&replay.answer);
-    let content = stored.ok_or_else(|| refusal(id, Verdict::InDoubt(None), None))?.content;
-    let json = content.ok_or(JobError::Duplicate { source: None })?.body;
-    let value = value::read(&json).map_err(|error| JobError::Duplicate { source: Some(error) })?;
-    Ok(Completed { value, replayed: true })
+    source: Option<E>,
+) -> Result<T, JobError<E>> {
+    let in_doubt = |retry_after| JobError::InDoubt { record_id, source, retry_after };
+    match verdict {
+        Verdict::Done(replay) => {
+            let stored = Stored::decode(&replay.answer).ok_or_else(|| in_doubt(None))?;
+            let json = stored.content.ok_or(JobError::Duplicate { source: None })?.body;
+            value::read(&json).map_err(|error| JobError::Duplicate { source: Some(error) })
+        }
+        Verdict::Running | Verdict::InGrace(_) => Err(JobError::InFlight),
+        Verdict::Reused => Err(JobError::KeyReused),
+        Verdict::Unavailable(error) | Verdict::Withheld(error) => {
+            Err(JobError::StoreUnavailable(error))
+        }
+        Verdict::CommitRefused(error) => Err(JobError::CommitRefused(error)),
+        Verdict::Misconfigured => Err(JobError::Misconfigured),
+        Verdict::InDoubt(retry_after) => Err(in_doubt(retry_after)),
+        _ => Err(in_doubt(None)),
+    }
 }

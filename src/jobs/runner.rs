@@ -189,7 +189,9 @@ impl Jobs {
                     run_job(run, records.keep, async { job(attempt).await.map_err(judge) }).await
                 }
                 Err(verdict) => {
-                    answer(id, verdict).inspect(|_| trace.decided("replay")).inspect_err(refused)
+                    let value = answer(id, verdict, None).inspect_err(refused)?;
+                    trace.decided("replay");
+                    Ok(Completed { value, replayed: true })
                 }
             }
         })
@@ -229,7 +231,8 @@ impl Jobs {
     ///
     /// # Errors
     ///
-    /// As [`OnceLayer::resolve`](crate::OnceLayer::resolve). The limit on a value is `max_value`.
+    /// As [`OnceLayer::resolve`](crate::OnceLayer::resolve). The limit on a value is `max_value`,
+    /// and `Done` is refused for a request's record.
     pub async fn resolve(
         &self,
         id: &RecordId,
@@ -273,12 +276,12 @@ impl Jobs {
     ///
     /// If the store cannot be read to its end.
     pub async fn sweep(&self) -> Result<Sweep, StoreError> {
-        self.records.sweeper().sweep().await
+        self.records.sweep().await
     }
 
     /// Sweeps forever, with this pause between sweeps. Spawn it on every instance: they take turns.
     pub fn sweep_every(&self, pause: Duration) -> impl Future<Output = ()> + Send + use<> {
-        self.records.sweeper().sweep_every(pause)
+        self.records.clone().sweep_every(pause)
     }
 }
 

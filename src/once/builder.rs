@@ -10,10 +10,11 @@ use http::request::Parts;
 
 use super::layer::{OnceInner, OnceLayer};
 use super::options::{Identity, OnDuplicate, OnStoreError, Options};
-use crate::engine::{FOREVER, Kind, limit_settings};
+use crate::engine::{Kind, limit_settings};
 use crate::guard::http_settings;
+use crate::records::record_settings;
 use crate::store::Store;
-use crate::{BoxError, ConfigError, Doubt, OnDoubt, Payload, Resolution, Scope};
+use crate::{BoxError, ConfigError, Doubt, Payload, Resolution, Scope};
 
 /// The settings of a [`OnceLayer`] on a store of type `S`.
 #[must_use]
@@ -116,11 +117,6 @@ impl<S> OnceBuilder<S> {
         self
     }
 
-    /// Keeps records for 1,000 years. Use it with a SQL store, whose records are on disk.
-    pub fn retain_forever(self) -> Self {
-        self.retention(FOREVER)
-    }
-
     /// How long a request with no key is remembered. The default is 10 seconds.
     pub fn window(mut self, window: Duration) -> Self {
         self.options.window = window;
@@ -143,13 +139,6 @@ impl<S> OnceBuilder<S> {
     /// What a duplicate of a finished submit gets. The default is [`OnDuplicate::Replay`].
     pub fn on_duplicate(mut self, on_duplicate: OnDuplicate) -> Self {
         self.options.on_duplicate = on_duplicate;
-        self
-    }
-
-    /// What a retry gets after a run that may have taken effect. The default is
-    /// [`OnDoubt::Refuse`].
-    pub fn on_doubt(mut self, on_doubt: OnDoubt) -> Self {
-        self.options.setup.on_doubt = on_doubt;
         self
     }
 
@@ -252,32 +241,6 @@ impl<S> OnceBuilder<S> {
         self
     }
 
-    /// How long an effect can still land after its run has ended or its lease has lapsed. The
-    /// default is 30 seconds.
-    ///
-    /// An effect that lands later than this, as from a process that was paused for so long, can
-    /// happen twice, unless the other service recognises its id.
-    pub fn grace(mut self, grace: Duration) -> Self {
-        self.options.setup.grace = grace;
-        self
-    }
-
-    /// How long one call of the reconciler may take before it counts as "cannot tell". A reconciler
-    /// that runs steps gets this time for each step. The default is the [`grace`](Self::grace).
-    pub fn lookup_timeout(mut self, timeout: Duration) -> Self {
-        self.options.setup.lookup_timeout = Some(timeout);
-        self
-    }
-
-    /// How long a doubt is kept. After that, a retry runs again.
-    ///
-    /// The default is 30 days, or [`retention`](Self::retention) if that is longer. For a request
-    /// with no key it is two minutes, or the [`window`](Self::window) if that is longer.
-    pub fn doubt_retention(mut self, retention: Duration) -> Self {
-        self.options.setup.doubt_retention = Some(retention);
-        self
-    }
-
     /// Finds what an operator should see beside a doubt, such as a customer number. The label is
     /// cut at 256 bytes and stored with the claim, so keep secrets out of it.
     pub fn label(
@@ -298,20 +261,6 @@ impl<S> OnceBuilder<S> {
         self
     }
 
-    /// How many steps a submit may have. The default is 64.
-    pub fn max_steps(mut self, steps: usize) -> Self {
-        self.options.setup.max_steps = steps;
-        self
-    }
-
-    /// How many bytes of JSON the values of a submit's steps may take together. A value that
-    /// exceeds the limit is not stored, and a later run stops in doubt at that step. The default is
-    /// 64 KiB.
-    pub fn max_step_values(mut self, bytes: usize) -> Self {
-        self.options.setup.max_step_values = bytes;
-        self
-    }
-
     /// Undoes `transactional`, which [`to_builder`](OnceLayer::to_builder) carries over. Use it for
     /// a route whose effect is outside the database.
     ///
@@ -322,27 +271,7 @@ impl<S> OnceBuilder<S> {
         self
     }
 
-    /// Encrypts responses, steps, descriptions and payload digests before they reach the store.
-    ///
-    /// Needs the feature `encryption`.
-    ///
-    /// Records from before encryption still replay. An instance that cannot decrypt a record
-    /// answers `in-doubt`, and does not run the handler.
-    /// [`to_builder`](crate::OnceLayer::to_builder) carries the keyring over, and a second call
-    /// replaces it.
-    ///
-    /// ```
-    /// # use tower_once::{Keyring, OnceBuilder};
-    /// # fn set_up(builder: OnceBuilder, key: [u8; 32]) -> OnceBuilder {
-    /// builder.encrypt(Keyring::new(key))
-    /// # }
-    /// ```
-    #[cfg(feature = "encryption")]
-    pub fn encrypt(mut self, keyring: crate::Keyring) -> Self {
-        self.options.setup.encrypt(keyring);
-        self
-    }
-
+    record_settings!(options.setup);
     limit_settings!(options.setup);
     http_settings!(options.http);
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use http::Method;
 use http::request::Parts;
 
-use super::options::{Identity, Options};
+use super::options::Options;
 use super::token::Token;
 use crate::engine::{Engine, Kind, machine};
 use crate::records::Records;
@@ -126,7 +126,7 @@ impl OnceLayer {
     /// | `Scope::shared()` | `&[]` |
     ///
     /// `path` is the whole path as it was sent, and a query after it is ignored. With
-    /// [`Identity::Token`] the key is the token.
+    /// [`Identity::Token`](crate::Identity::Token) the key is the token.
     ///
     /// ```
     /// # use tower_once::{BoxError, OnceLayer};
@@ -147,16 +147,12 @@ impl OnceLayer {
         key: &str,
     ) -> Result<RecordId, Rejection> {
         let options = &self.0.options;
-        let (user, namespace) = (options.http.scope.named(user)?, &options.setup.namespace);
+        let user = options.http.scope.named(user)?;
         let key = match options.key_from {
             Some(_) => key::check(key.into())?,
             None => key::from_text(key)?,
         };
-        if options.identity == Identity::Token {
-            return Ok(user.record_id(namespace, Kind::Token, &[key.as_bytes()]));
-        }
-        let path = path.split_once('?').map_or(path, |(path, _)| path);
-        Ok(user.record_id(namespace, Kind::Key, &[method.as_str(), path, &key].map(str::as_bytes)))
+        Ok(options.record_id(&user, method, path, key.as_bytes()))
     }
 
     /// Looks at a record, such as one that an `in-doubt` refusal names.
@@ -196,7 +192,8 @@ impl OnceLayer {
     ///
     /// If the record is not in doubt, the response is larger than `max_response_body`, the
     /// resolution would change nothing, or the store fails. `NoEffect` is also refused within the
-    /// [`grace`](crate::OnceBuilder::grace), and for a record that cannot be read here.
+    /// [`grace`](crate::OnceBuilder::grace), and for a record that cannot be read here. `Done` is
+    /// refused for a job's record, which takes a value through [`Jobs`](crate::Jobs).
     pub async fn resolve(&self, id: &RecordId, resolution: Resolution) -> Result<(), ResolveError> {
         self.0.records.resolve(*id, None, resolution).await
     }
@@ -243,7 +240,7 @@ impl OnceLayer {
     ///
     /// If the store cannot be read to its end. What was settled until then stays settled.
     pub async fn sweep(&self) -> Result<Sweep, StoreError> {
-        self.0.records.sweeper().sweep().await
+        self.0.records.sweep().await
     }
 
     /// Sweeps forever, with this pause between sweeps. Spawn it on every instance: they take turns.
@@ -254,7 +251,7 @@ impl OnceLayer {
     /// # }
     /// ```
     pub fn sweep_every(&self, pause: Duration) -> impl Future<Output = ()> + Send + use<> {
-        self.0.records.sweeper().sweep_every(pause)
+        self.0.records.clone().sweep_every(pause)
     }
 }
 

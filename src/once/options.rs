@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::HeaderName;
 use http::request::Parts;
+use http::{HeaderName, Method};
 
 use crate::engine::{ConfigError, Engine, Kind, check, check_lifetime};
 use crate::guard::HttpSettings;
 use crate::records::Setup;
-use crate::request::Budget;
 use crate::request::buffer::Bounds;
+use crate::request::{Budget, User};
 use crate::response::stored::{Cookies, Keep};
 use crate::store::Store;
 use crate::{Payload, Protocol, RecordId, Scope};
@@ -145,6 +145,26 @@ impl Options {
             check("resumable", !is_resumable, "does not combine with `OnStoreError::Bypass`")?;
         }
         Ok(())
+    }
+
+    /// The record of a submit with this key or, under [`Identity::Token`], this token. A query after
+    /// the path is ignored.
+    pub(super) fn record_id(
+        &self,
+        user: &User<'_>,
+        method: &Method,
+        path: &str,
+        key: &[u8],
+    ) -> RecordId {
+        let (namespace, path) = (&self.setup.namespace, path.split('?').next().unwrap_or(path));
+        match self.identity {
+            Identity::Token => user.record_id(namespace, Kind::Token, &[key]),
+            _ => user.record_id(
+                namespace,
+                Kind::Key,
+                &[method.as_str().as_bytes(), path.as_bytes(), key],
+            ),
+        }
     }
 
     /// The id under which a record is stored, where `id` is a hash of its payload.

@@ -11,15 +11,14 @@ use super::layer::{OnceInner, OnceLayer};
 use super::options::{Identity, Options};
 use super::service::other_host;
 use super::token;
-use crate::engine::machine::{Observation, Wish, observe};
-use crate::engine::{Engine, Found, Kind, Verdict};
+use crate::engine::machine::{Wish, observe};
+use crate::engine::{Kind, Verdict};
 use crate::format::Origin;
 use crate::guard::{Refuser, rejection_for};
-use crate::request::{User, host, key};
+use crate::request::{host, key};
 use crate::response::replay::{Replays, replay};
 use crate::response::stored::Stored;
-use crate::store::StoreError;
-use crate::{Body, RecordId, Rejection, RejectionKind};
+use crate::{Body, Rejection, RejectionKind};
 
 impl OnceLayer {
     /// The response for a GET request that asks what became of a submit.
@@ -62,11 +61,13 @@ async fn stored_response(
 ) -> Result<Response<Body<AxumBody>>, Rejection> {
     let options = &layer.options;
     let user = options.http.scope.find(head)?;
-    let (kind, id) = record_of(options, &user, head, method, path)?;
+    let (kind, key) = key_of(options, head)?;
+    let id = options.record_id(&user, method, path, &key);
     let host = options.is_host_bound.then(|| host::tag(head)).flatten();
     let wish = Wish { origin: Origin { host, order: None }, ..Wish::default() };
 
-    let done = match read(layer.engine(kind), id, wish).await.map_err(Rejection::unavailable)? {
+    let found = layer.records.read(id).await.map_err(Rejection::unavailable)?;
+    let done = match found.and_then(|found| observe(&layer.engine(kind).terms, wish, &found)) {
         Some(Verdict::Done(done)) => done,
         Some(Verdict::OtherHost(answer)) => return Err(other_host(id, answer.as_ref())),
         Some(verdict) => return Err(rejection_for(id, verdict)),
@@ -81,51 +82,21 @@ async fn stored_response(
     Ok(response.map(|(data, trailers)| Body::buffered(data, trailers)))
 }
 
-fn record_of(
-    options: &Options,
-    user: &User<'_>,
-    head: &Parts,
-    method: &Method,
-    path: &str,
-) -> Result<(Kind, RecordId), Rejection> {
+/// The submit's key or token.
+fn key_of(options: &Options, head: &Parts) -> Result<(Kind, Vec<u8>), Rejection> {
     // A `key_from` that looks in the body finds nothing here, so the header takes its place.
     let find_key = || match options.key_from.as_ref().and_then(|find| find(head, &[])) {
         Some(key) => key::check(key.into()).map(Some),
         None => options.key_in(&head.headers),
     };
-    let id =
-        |kind, identity: &[&[u8]]| (kind, user.record_id(&options.setup.namespace, kind, identity));
     match options.identity {
         Identity::Content => Err(Rejection::misconfigured(
             "`result_of` finds a submit by its key, which `Identity::Content` ignores: \
              use another identity",
         )),
-        Identity::Token => Ok(id(Kind::Token, &[&token::find(head, &Bytes::new(), find_key)?])),
-        _ => {
-            let key = find_key()?.ok_or_else(key::missing)?;
-            let path = path.split_once('?').map_or(path, |(path, _)| path);
-            Ok(id(Kind::Key, &[method.as_str(), path, &key].map(str::as_bytes)))
-        }
+        Identity::Token => Ok((Kind::Token, token::find(head, &Bytes::new(), find_key)?)),
+        _ => Ok((Kind::Key, find_key()?.ok_or_else(key::missing)?.as_bytes().to_vec())),
     }
-}
-
-/// Gives `None` if the submit is unknown or has had no effect.
-async fn read(engine: &Engine, id: RecordId, wish: Wish) -> Result<Option<Verdict>, StoreError> {
-    let Some(first) = engine.read(id).await? else { return Ok(None) };
-    let mut observation = observe(&engine.terms, wish, &first);
-    if matches!(observation, Observation::NeedsProbe) {
-        let is_held = engine.probe(id).await?;
-        // A transaction that committed just before the probe has changed the record.
-        let Some(found) = engine.read(id).await? else { return Ok(None) };
-        let in_transaction = (found.value == first.value).then_some(is_held);
-        observation = observe(&engine.terms, wish, &Found { in_transaction, ..found });
-    }
-    Ok(match observation {
-        Observation::Nothing => None,
-        // Another run has claimed it since the first read.
-        Observation::NeedsProbe => Some(Verdict::Running),
-        Observation::Verdict(verdict) => Some(verdict),
-    })
 }
 
 fn not_found() -> Rejection {

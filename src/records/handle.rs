@@ -10,10 +10,9 @@ use http::{Response, StatusCode};
 use super::doubt::Doubt;
 use super::listing::Doubts;
 use super::resolution::{IntoAnswer, Resolution, finding};
-use super::sweep::Sweeper;
 use crate::engine::machine::{self, Finding, Found};
 use crate::engine::{Engine, Reconciler, RecordState, ResolveError};
-use crate::format::{Preface, Record};
+use crate::format::{Preface, Record, State};
 use crate::response::stored::{Keep, STATUS_LENGTH, Stored};
 use crate::store::{StoreError, StoreErrorKind};
 use crate::{RecordId, telemetry};
@@ -37,6 +36,21 @@ pub struct Inspection {
 }
 
 impl Inspection {
+    fn of(id: RecordId, found: &Found) -> Self {
+        let answer = match Record::decode(&found.value) {
+            Some((Record { state: State::Done { .. }, .. }, rest)) => Preface::split(rest).1,
+            _ => &[],
+        };
+        let answer = found.value.slice_ref(answer);
+        let status = Stored::decode(&answer).map(|stored| stored.status);
+        // A lock's cooldown can have no answer.
+        let is_readable = answer.is_empty() || status.is_some();
+        let state =
+            machine::state_of(found).filter(|_| is_readable).unwrap_or(RecordState::InDoubt);
+        let doubt = (state == RecordState::InDoubt).then(|| Doubt::new(id, found, None));
+        Self { state, time_left: found.time_left.unwrap_or_default(), status, doubt, answer }
+    }
+
     /// The stored response, without its trailers. A job's value is the body, as JSON.
     ///
     /// There is none unless the record is done, nor if the response was erased or never stored.
@@ -83,41 +97,27 @@ pub(crate) struct Records {
     pub(super) max_answer: usize,
 }
 
-/// A live record, as an operator's call reads it.
-struct Reading {
-    found: Found,
-    state: RecordState,
-    /// Empty unless the record is done. A lock's cooldown can have none either.
-    answer: Bytes,
-}
-
 impl Records {
-    async fn read(&self, id: RecordId) -> Result<Option<Reading>, StoreError> {
-        let Some(mut found) = self.engine.read(id).await? else { return Ok(None) };
-        if machine::state_of(&found).is_none() {
-            found.in_transaction = Some(self.engine.probe(id).await?);
-        }
-        let state = machine::state_of(&found).unwrap_or(RecordState::InDoubt);
-        let rest = Record::decode(&found.value).filter(|_| state == RecordState::Done);
-        let answer = rest.map(|(_, rest)| found.value.slice_ref(Preface::split(rest).1));
-        let answer = answer.unwrap_or_default();
-        let is_readable = answer.is_empty() || Stored::decode(&answer).is_some();
-        let state = if is_readable { state } else { RecordState::InDoubt };
-        Ok(Some(Reading { found, state, answer }))
+    /// Reads a record, and finds out whether a run whose lease has lapsed is still alive.
+    pub(crate) async fn read(&self, id: RecordId) -> Result<Option<Found>, StoreError> {
+        let first = match self.engine.read(id).await? {
+            Some(found) if machine::state_of(&found).is_none() => found,
+            clear => return Ok(clear),
+        };
+        let is_held = self.engine.probe(id).await?;
+        // A transaction that committed just before the probe has changed the record.
+        Ok(self.engine.read(id).await?.map(|found| {
+            let in_transaction = Some(is_held || found.value != first.value);
+            Found { in_transaction, ..found }
+        }))
     }
 
     pub(crate) async fn inspect(&self, id: RecordId) -> Result<Inspection, StoreError> {
-        let Some(Reading { found, state, answer }) = self.read(id).await? else {
+        let Some(found) = self.read(id).await? else {
             let (state, time_left, answer) = (RecordState::Absent, Duration::ZERO, Bytes::new());
             return Ok(Inspection { state, time_left, status: None, doubt: None, answer });
         };
-        Ok(Inspection {
-            state,
-            time_left: found.time_left.unwrap_or_default(),
-            status: Stored::decode(&answer).map(|stored| stored.status),
-            doubt: (state == RecordState::InDoubt).then(|| Doubt::new(id, &found, None)),
-            answer,
-        })
+        Ok(Inspection::of(id, &found))
     }
 
     /// `seen` is the doubt that the resolution is about, where the caller has one.
@@ -128,20 +128,15 @@ impl Records {
         resolution: Resolution<T>,
     ) -> Result<(), ResolveError> {
         let finding = finding(resolution, self.keep, self.max_answer)?;
-        let found = match self.read(id).await? {
-            Some(Reading { found, state: RecordState::InDoubt, .. }) => found,
-            other => {
-                let state = other.map_or(RecordState::Absent, |reading| reading.state);
-                return Err(ResolveError::NotInDoubt(state));
-            }
-        };
+        let Inspection { state, doubt, .. } = self.inspect(id).await?;
+        let found = doubt.ok_or(ResolveError::NotInDoubt(state))?.found;
         let result = match finding {
             Finding::Done(_) => "done",
             Finding::NoEffect => "no-effect",
             Finding::StepDone(..) => "unsettled",
         };
         let took_effect = !matches!(finding, Finding::NoEffect);
-        let seen = seen.map_or(&found.value, Doubt::seen);
+        let seen = seen.map_or(&found.value, |seen| &seen.found.value);
         let swap = machine::resolve(&self.engine.terms, id, &found, seen, rand::random(), finding)?;
         if !self.engine.try_write(swap).await? {
             return Err(ResolveError::Changed);
@@ -153,9 +148,8 @@ impl Records {
 
     pub(crate) async fn erase(&self, id: RecordId) -> Result<bool, EraseError> {
         for _ in 0..MAX_ERASE_TRIES {
-            let Some(Reading { found, state, answer }) = self.read(id).await? else {
-                return Ok(false);
-            };
+            let Some(found) = self.read(id).await? else { return Ok(false) };
+            let Inspection { state, answer, .. } = Inspection::of(id, &found);
             if matches!(state, RecordState::Pending | RecordState::InDoubt) {
                 return Err(EraseError::Unsettled(state));
             }
@@ -172,9 +166,5 @@ impl Records {
 
     pub(crate) fn doubts(&self) -> Doubts {
         Doubts::new(Arc::clone(&self.engine))
-    }
-
-    pub(crate) fn sweeper(&self) -> Sweeper {
-        Sweeper { engine: Arc::clone(&self.engine), reconciler: self.reconciler.clone() }
     }
 }

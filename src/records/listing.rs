@@ -26,8 +26,24 @@ const LONGEST_REST: Duration = Duration::from_millis(100);
 pub struct Doubts(BoxStream<'static, Result<Doubt, StoreError>>);
 
 impl Doubts {
+    /// The doubts of the engine's namespace, and those that do not say whose they are.
     pub(super) fn new(engine: Arc<Engine>) -> Self {
-        Self(list(engine).map_ok(|(id, found)| Doubt::new(id, &found, None)).fuse().boxed())
+        let pages = stream::try_unfold((engine, Some(None)), |(engine, cursor)| async move {
+            let Some(cursor) = cursor else { return Ok::<_, StoreError>(None) };
+            let asked = Instant::now();
+            let page = page(&engine, cursor).await?;
+            let took = asked.elapsed();
+            let mut doubts = Vec::new();
+            for (id, entry) in page.records {
+                let mut found = Found::by_read(entry);
+                if is_doubt(&engine, id, &mut found).await {
+                    doubts.push(Ok(Doubt::new(id, &found, None)));
+                }
+            }
+            rest(&engine, took).await;
+            Ok(Some((stream::iter(doubts), (engine, page.next.map(Some)))))
+        });
+        Self(pages.try_flatten().fuse().boxed())
     }
 }
 
@@ -43,28 +59,6 @@ impl fmt::Debug for Doubts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Doubts").finish_non_exhaustive()
     }
-}
-
-/// The doubts of the engine's namespace, and those that do not say whose they are.
-pub(super) fn list(
-    engine: Arc<Engine>,
-) -> impl Stream<Item = Result<(RecordId, Found), StoreError>> + Send + 'static {
-    let pages = stream::try_unfold((engine, Some(None)), |(engine, cursor)| async move {
-        let Some(cursor) = cursor else { return Ok::<_, StoreError>(None) };
-        let asked = Instant::now();
-        let page = page(&engine, cursor).await?;
-        let took = asked.elapsed();
-        let mut doubts = Vec::new();
-        for (id, entry) in page.records {
-            let mut found = Found::by_read(entry);
-            if is_doubt(&engine, id, &mut found).await {
-                doubts.push(Ok((id, found)));
-            }
-        }
-        rest(&engine, took).await;
-        Ok(Some((stream::iter(doubts), (engine, page.next.map(Some)))))
-    });
-    pages.try_flatten()
 }
 
 async fn page(engine: &Engine, cursor: Option<Bytes>) -> Result<Page, StoreError> {

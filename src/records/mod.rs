@@ -13,5 +13,5 @@ pub(crate) use self::handle::Records;
 pub use self::handle::{EraseError, Inspection};
 pub use self::listing::Doubts;
 pub use self::resolution::Resolution;
-pub(crate) use self::setup::Setup;
+pub(crate) use self::setup::{Setup, record_settings};
 pub use self::sweep::Sweep;

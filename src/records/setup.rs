@@ -171,3 +171,87 @@ impl Setup {
         Ok(Records { engine, reconciler, keep, max_answer: self.max_answer })
     }
 }
+
+/// The builder methods that mean the same for a layer and for jobs, for a builder with a [`Setup`]
+/// at this path.
+macro_rules! record_settings {
+    ($($setup:ident).+) => {
+        /// Keeps records for 1,000 years. Use it with a SQL store, whose records are on disk.
+        pub fn retain_forever(self) -> Self {
+            self.retention($crate::engine::FOREVER)
+        }
+
+        /// What a retry gets after a run that may have taken effect. The default is
+        /// [`OnDoubt::Refuse`](crate::OnDoubt::Refuse).
+        pub fn on_doubt(mut self, on_doubt: $crate::OnDoubt) -> Self {
+            self.$($setup).+.on_doubt = on_doubt;
+            self
+        }
+
+        /// How long an effect can still land after its run has ended or its lease has lapsed. The
+        /// default is 30 seconds.
+        ///
+        /// An effect that lands later than this, as from a process that was paused for so long, can
+        /// happen twice, unless the other service recognises its id.
+        pub fn grace(mut self, grace: std::time::Duration) -> Self {
+            self.$($setup).+.grace = grace;
+            self
+        }
+
+        /// How long one call of the reconciler may take before it counts as "cannot tell". A
+        /// reconciler that runs steps gets this time for each step. The default is the
+        /// [`grace`](Self::grace).
+        pub fn lookup_timeout(mut self, timeout: std::time::Duration) -> Self {
+            self.$($setup).+.lookup_timeout = Some(timeout);
+            self
+        }
+
+        /// How long a doubt is kept. After that, a retry runs again.
+        ///
+        /// The default is 30 days, or [`retention`](Self::retention) if that is longer. For a
+        /// request with no key it is two minutes, or the [`window`](crate::OnceBuilder::window) if
+        /// that is longer.
+        pub fn doubt_retention(mut self, retention: std::time::Duration) -> Self {
+            self.$($setup).+.doubt_retention = Some(retention);
+            self
+        }
+
+        /// How many steps a submit may have. The default is 64.
+        pub fn max_steps(mut self, steps: usize) -> Self {
+            self.$($setup).+.max_steps = steps;
+            self
+        }
+
+        /// How many bytes of JSON the values of a submit's steps may take together. A value that
+        /// exceeds the limit is not stored, and a later run stops in doubt at that step. The
+        /// default is 64 KiB.
+        pub fn max_step_values(mut self, bytes: usize) -> Self {
+            self.$($setup).+.max_step_values = bytes;
+            self
+        }
+
+        /// Encrypts responses, jobs' values, steps, descriptions and payload digests before they
+        /// reach the store.
+        ///
+        /// Needs the feature `encryption`.
+        ///
+        /// Records from before encryption still replay. An instance that cannot decrypt a record
+        /// answers `in-doubt`, and does not run the handler.
+        /// [`to_builder`](crate::OnceLayer::to_builder) carries the keyring over, and a second call
+        /// replaces it.
+        ///
+        /// ```
+        /// # use tower_once::{Keyring, OnceBuilder};
+        /// # fn set_up(builder: OnceBuilder, key: [u8; 32]) -> OnceBuilder {
+        /// builder.encrypt(Keyring::new(key))
+        /// # }
+        /// ```
+        #[cfg(feature = "encryption")]
+        pub fn encrypt(mut self, keyring: $crate::Keyring) -> Self {
+            self.$($setup).+.encrypt(keyring);
+            self
+        }
+    };
+}
+
+pub(crate) use record_settings;

@@ -2,21 +2,19 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::error::Error;
-use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::future::ready;
+use std::time::Duration;
 
-use futures_util::TryStreamExt;
+use futures_util::{FutureExt, TryStreamExt};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
-use super::listing;
+use super::doubt::Doubt;
+use super::handle::Records;
 use crate::engine::machine::{self, Swap};
-use crate::engine::{
-    Claimant, Detachable, Engine, FOREVER, Finish, Found, Kind, Outer, Reconciler, Subject,
-};
+use crate::engine::{Claimant, Detachable, FOREVER, Finish, Kind, Outer, Subject};
 use crate::format::Unsettled;
 use crate::store::StoreError;
-use crate::sync::Mutex;
 use crate::{RecordId, digest, telemetry};
 
 const LOOKUPS_AT_ONCE: usize = 16;
@@ -49,12 +47,6 @@ pub struct Sweep {
     pub oldest: Duration,
 }
 
-#[derive(Clone)]
-pub(crate) struct Sweeper {
-    pub(super) engine: Arc<Engine>,
-    pub(super) reconciler: Option<Arc<Reconciler>>,
-}
-
 /// What became of one doubt in a sweep.
 enum Visit {
     Done,
@@ -65,20 +57,21 @@ enum Visit {
     TakenMeanwhile,
 }
 
+/// A lookup that goes on in the background.
+type SlowLookup = oneshot::Receiver<Visit>;
+
 #[derive(Default)]
 struct Tally {
     counts: Sweep,
-    /// A scan can give a record twice.
-    seen: HashSet<RecordId>,
     /// How many doubts need an operator for each reason.
     reasons: BTreeMap<&'static str, u64>,
-    slow: Vec<(RecordId, Found, oneshot::Receiver<Visit>)>,
+    slow: Vec<(Doubt, SlowLookup)>,
 }
 
-impl Sweeper {
-    pub(crate) async fn sweep(self) -> Result<Sweep, StoreError> {
+impl Records {
+    pub(crate) async fn sweep(&self) -> Result<Sweep, StoreError> {
         let tally = self.scan().await?;
-        Ok(self.conclude(tally).await)
+        Ok(self.clone().conclude(tally).await)
     }
 
     /// The first instance to find no turn in the store takes one, and the others skip that round.
@@ -136,52 +129,47 @@ impl Sweeper {
     }
 
     async fn scan(&self) -> Result<Tally, StoreError> {
-        let tally = Mutex::new(Tally::default());
-        let doubts = listing::list(Arc::clone(&self.engine));
-        let visit = |(id, found)| {
-            let tally = &tally;
-            async move {
-                self.visit(id, found, tally).await;
-                Ok(())
+        // A scan can give a record twice.
+        let mut seen = HashSet::new();
+        let doubts = self.doubts().try_filter(move |doubt| ready(seen.insert(doubt.record_id())));
+        let visits = doubts.map_ok(|doubt| self.visit(doubt).map(Ok));
+        let mut tally = Tally::default();
+        let count = |(doubt, visit)| {
+            match visit {
+                Ok(visit) => tally.count(&doubt, visit),
+                Err(lookup) => tally.slow.push((doubt, lookup)),
             }
+            ready(Ok(()))
         };
-        let scanned = doubts.try_for_each_concurrent(LOOKUPS_AT_ONCE, visit).await;
+        let scanned = visits.try_buffer_unordered(LOOKUPS_AT_ONCE).try_for_each(count).await;
         telemetry::swept(scanned.is_ok());
-        scanned.map(|()| std::mem::take(&mut *tally.lock()))
+        scanned.map(|()| tally)
     }
 
-    async fn visit(&self, id: RecordId, found: Found, tally: &Mutex<Tally>) {
-        if !tally.lock().seen.insert(id) {
-            return;
-        }
+    async fn visit(&self, doubt: Doubt) -> (Doubt, Result<Visit, SlowLookup>) {
         let (tasks, limits) = (&self.engine.shared.tasks, &self.engine.terms.limits);
-        let Some(reconciler) = self.reconciler.clone().filter(|_| !tasks.is_draining()) else {
-            return tally.lock().count(id, &found, Visit::Left);
-        };
-        let mut lookup = self.look_up(reconciler, id, found.clone());
+        if self.reconciler.is_none() || tasks.is_draining() {
+            return (doubt, Ok(Visit::Left));
+        }
+        let mut lookup = self.look_up(&doubt);
         let visit = match timeout(PATIENCE, &mut lookup).await {
-            Ok(visit) => visit,
+            Ok(visit) => Ok(visit),
             Err(_) if tasks.detached() < MAX_SLOW_LOOKUPS.min(limits.max_detached / 2) => {
-                return tally.lock().slow.push((id, found, tasks.shield(lookup)));
+                Err(tasks.shield(lookup))
             }
-            Err(_) => lookup.await,
+            Err(_) => Ok(lookup.await),
         };
-        tally.lock().count(id, &found, visit);
+        (doubt, visit)
     }
 
-    fn look_up(
-        &self,
-        reconciler: Arc<Reconciler>,
-        id: RecordId,
-        found: Found,
-    ) -> Detachable<Visit> {
-        let engine = Arc::clone(&self.engine);
+    fn look_up(&self, doubt: &Doubt) -> Detachable<Visit> {
+        let (records, id, found) = (self.clone(), doubt.record_id(), doubt.found.clone());
         Detachable::new("sweep", &self.engine.shared.tasks, |caller| async move {
             caller.trace.identified(id);
             let claimant = Claimant {
-                engine: &engine,
+                engine: &records.engine,
                 subject: Subject::new(id),
-                reconciler: Some(&*reconciler),
+                reconciler: records.reconciler.as_deref(),
                 caller: &caller,
                 outer: Outer::default(),
             };
@@ -202,8 +190,8 @@ impl Sweeper {
 
     /// Waits for the slow lookups, each of which has a deadline, and reports the sweep.
     async fn conclude(self, mut tally: Tally) -> Sweep {
-        for (id, found, lookup) in std::mem::take(&mut tally.slow) {
-            tally.count(id, &found, lookup.await.unwrap_or(Visit::Failed));
+        for (doubt, lookup) in std::mem::take(&mut tally.slow) {
+            tally.count(&doubt, lookup.await.unwrap_or(Visit::Failed));
         }
         for (reason, count) in tally.reasons {
             tracing::warn!(
@@ -224,7 +212,7 @@ impl Sweeper {
 }
 
 impl Tally {
-    fn count(&mut self, id: RecordId, found: &Found, visit: Visit) {
+    fn count(&mut self, doubt: &Doubt, visit: Visit) {
         let counts = &mut self.counts;
         counts.found += 1;
         telemetry::count(telemetry::DOUBTS_FOUND);
@@ -237,30 +225,22 @@ impl Tally {
         }
         counts.left += 1;
 
-        let doubt = Unsettled::decode(&found.value);
-        if let Some(reason) = why_no_reconciler(doubt.as_ref()) {
+        if let Some(reason) = why_no_reconciler(doubt.record.as_ref()) {
             counts.need_operator += 1;
             *self.reasons.entry(reason).or_default() += 1;
         }
-        let Some(doubt) = doubt else { return };
-        let description = doubt.notes.as_ref().map(|notes| &notes.description);
-        let age = description.and_then(|it| {
-            SystemTime::UNIX_EPOCH
-                .elapsed()
-                .ok()?
-                .checked_sub(Duration::from_millis(it.started_at_ms))
-        });
-        counts.oldest = counts.oldest.max(age.unwrap_or_default().max(found.idle()));
+        let Some(record) = &doubt.record else { return };
+        let age = doubt.started_at().and_then(|start| start.elapsed().ok());
+        counts.oldest = counts.oldest.max(age.unwrap_or_default().max(doubt.found.idle()));
 
-        let time_left = found.time_left.unwrap_or_default();
-        if time_left < Duration::from_millis(doubt.doubt_retention_ms() / 10) {
+        if doubt.time_left() < Duration::from_millis(record.doubt_retention_ms() / 10) {
             counts.expiring += 1;
             if counts.expiring <= MAX_WARNINGS {
                 tracing::warn!(
-                    record_id = %id,
-                    seconds_left = time_left.as_secs(),
-                    path = ?description.and_then(|it| it.path.as_deref()),
-                    label = ?description.and_then(|it| it.label.as_deref()),
+                    record_id = %doubt.record_id(),
+                    seconds_left = doubt.time_left().as_secs(),
+                    path = ?doubt.path(),
+                    label = ?doubt.label(),
                     "a doubt is about to expire, and then a retry would run again: resolve it"
                 );
             }

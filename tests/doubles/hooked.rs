@@ -11,6 +11,8 @@ use tower_once::testing::Transactions;
 pub type Call<T> = StoreFuture<'static, T>;
 
 pub trait Hooks: Send + Sync + 'static {
+    fn before_swap(&self, _write: &Write) {}
+
     /// Surrounds an insert or a swap.
     fn write(&self, _id: RecordId, call: Call<Written>) -> StoreFuture<'_, Written> {
         call
@@ -59,6 +61,7 @@ impl Store for Hooked {
     }
 
     fn swap(&self, expected: Bytes, write: Write) -> StoreFuture<'_, Written> {
+        self.hooks.before_swap(&write);
         self.hooks.write(write.id, self.call(|store| store.swap(expected, write)))
     }
 

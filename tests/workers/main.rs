@@ -12,7 +12,10 @@ mod config;
 mod enclosing;
 mod errors;
 mod health;
+#[path = "../doubles/hooked.rs"]
+mod hooked;
 mod locks;
+mod operators;
 mod payloads;
 mod recovery;
 mod support;

@@ -50,6 +50,12 @@ pub async fn run(records: &Records, resolving: &Resolving) -> Result<(), Failure
         ResolveError::NotInDoubt(state) => not_in_doubt(state),
         ResolveError::Changed => changed(),
         ResolveError::WithinGrace { time_left, .. } => within_grace(time_left),
+        ResolveError::WrongKind if doubt.is_job() => {
+            Failure::refused("this is a job's record: give --value, and not --status")
+        }
+        ResolveError::WrongKind => {
+            Failure::refused("this is a request's record: give --status, and not --value")
+        }
         ResolveError::TooLarge => too_large(),
         error => Failure::refused(error.to_string()),
     })?;
@@ -66,12 +72,6 @@ pub async fn run(records: &Records, resolving: &Resolving) -> Result<(), Failure
 /// Refuses a finding that does not fit the doubt, before the operator is asked to confirm it.
 fn check_fit(doubt: &Doubt, steps: &[ListedStep], finding: &Finding) -> Result<(), Failure> {
     match finding {
-        Finding::RequestDone(_) if doubt.is_job() => {
-            Err(Failure::refused("this is a job's record: give --value, and not --status"))
-        }
-        Finding::JobDone(_) if doubt.method().is_some() => {
-            Err(Failure::refused("this is a request's record: give --status, and not --value"))
-        }
         Finding::StepDone { name, .. } if steps.iter().all(|step| step.name != *name) => Err(
             Failure::refused(format!("the record has no step \"{name}\": `show` lists its steps")),
         ),

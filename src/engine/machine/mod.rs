@@ -26,7 +26,7 @@ pub(crate) use self::hold::{Claimed, Event, Hold, Recovery, Renewed, Swap};
 pub(crate) use self::judge::{Report, Ruling};
 pub(crate) use self::meet::{Found, Next, Prior, Replay, Verdict, Wish, meet};
 #[cfg(feature = "axum")]
-pub(crate) use self::observe::{Observation, observe};
+pub(crate) use self::observe::observe;
 pub(crate) use self::resolve::{Finding, erase, issue, marker, resolve, state_of};
 pub use self::resolve::{RecordState, ResolveError};
 pub(crate) use self::restore::{

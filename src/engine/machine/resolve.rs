@@ -7,9 +7,9 @@ use super::meet::Found;
 use super::settle::{Answer, done, doubt};
 use super::steps::has_room;
 use crate::RecordId;
-use crate::engine::terms::{FOREVER, FREE_LIFETIME, Terms};
+use crate::engine::terms::{FOREVER, FREE_LIFETIME, Kind, Terms};
 use crate::format::{Notes, Owner, Preface, Record, Remembers, State, StepState, Unsettled};
-use crate::store::{StoreError, Write};
+use crate::store::{Role, StoreError, Write};
 
 /// The state of a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,6 +80,13 @@ pub enum ResolveError {
     /// The value given to [`step_done`](crate::Resolution::step_done) cannot be written as JSON.
     #[error("the step's value cannot be written as JSON")]
     ValueInvalid(#[source] serde_json::Error),
+    /// [`Done`](crate::Resolution::Done) gave a response for a job's record, or a value for a
+    /// request's. [`Doubt::is_job`](crate::Doubt::is_job) tells the two apart.
+    #[error(
+        "the answer is of the wrong kind: give a job's value through `Jobs`, and a request's \
+         response through a layer"
+    )]
+    WrongKind,
 }
 
 /// What an operator or a reconciler found out about a doubt.
@@ -137,25 +144,23 @@ pub(crate) fn resolve(
         return Err(ResolveError::Changed);
     }
     let unsettled = Unsettled::decode(&found.value);
-    let retention = match &unsettled {
-        Some(Unsettled { notes: Some(notes), .. }) => notes.retention_ms,
-        Some(Unsettled { submit, .. }) if !submit.transactional => submit.retention_ms,
-        _ => 0,
-    };
-    let retention = match retention {
-        0 => terms.retention,
-        recorded => Duration::from_millis(recorded).min(FOREVER),
-    };
+    let retention = done_retention(terms, found, unsettled.as_ref());
+    let described = unsettled.as_ref().and_then(|doubt| doubt.notes.as_ref());
+    let is_other_kind =
+        described.is_some_and(|notes| notes.description.is_job() != (terms.kind == Kind::Job));
     let swap = |write| Ok(Swap { expected: Some(found.value.clone()), write });
     let whole_retention_ms = unsettled.as_ref().map(Unsettled::doubt_retention_ms);
     let submit = unsettled.as_ref().map(|doubt| doubt.submit);
     let mut notes = unsettled.and_then(|doubt| doubt.notes).unwrap_or_default();
 
     let submit = match (finding, submit) {
+        (Finding::Done(_), _) if is_other_kind => return Err(ResolveError::WrongKind),
         (Finding::Done(answer), _) => {
             let preface = Preface { origin: notes.supplement.origin, ..Preface::default() };
             let payload = submit.and_then(|submit| submit.payload);
-            return swap(done(id, owner, payload, preface, &answer, retention));
+            let write = done(id, owner, payload, preface, &answer, retention);
+            // If a failover lost it, a sweep could undo a payment that its client has heard of.
+            return swap(if notes.has_begun { write.with_role(Role::Checkpoint) } else { write });
         }
         (_, None) => return Err(ResolveError::Unreadable),
         (Finding::StepDone(name, value), Some(submit)) => {
@@ -194,6 +199,18 @@ pub(crate) fn resolve(
     notes.supplement.doubt_retention_ms = whole_retention_ms;
     let time_left = found.time_left.unwrap_or(terms.doubt_retention);
     swap(doubt(id, owner, submit, &notes, time_left.clamp(Duration::from_millis(1), FOREVER)))
+}
+
+/// How long the record's own layer would keep it once it is done, as far as that can be told.
+fn done_retention(terms: &Terms, found: &Found, unsettled: Option<&Unsettled>) -> Duration {
+    let recorded = match unsettled {
+        Some(Unsettled { notes: Some(notes), .. }) => Duration::from_millis(notes.retention_ms),
+        Some(Unsettled { submit, .. }) if !submit.transactional => submit.retention(),
+        Some(_) => Duration::ZERO,
+        // Its layer may keep records for much longer than this one does.
+        None => found.time_left.unwrap_or_default().max(terms.retention),
+    };
+    if recorded.is_zero() { terms.retention } else { recorded.min(FOREVER) }
 }
 
 /// Finishes an open step, or replaces a value that no run can use. A value that later steps may
