@@ -8,6 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use tokio::sync::Semaphore;
+use tokio::time::sleep;
 
 use super::admission::Admission;
 use super::journal::Journal;
@@ -17,10 +18,13 @@ use super::terms::Terms;
 use super::waiting::Queues;
 use crate::RecordId;
 use crate::deadline::Deadline;
+use crate::format::Record;
 use crate::store::transaction::Transactor;
 use crate::store::{Page, Role, Scan, Store, StoreError, StoreErrorKind, Written};
 use crate::telemetry::{self, StoreTimer};
 
+const COOKIE_READS: usize = 25;
+const BETWEEN_COOKIE_READS: Duration = Duration::from_millis(20);
 const WITHDRAWALS_AT_ONCE: usize = 16;
 /// The large responses that can wait for a slow store. Others are stored as their status alone.
 pub(super) const RETRIED_BYTES: u32 = 256 << 20;
@@ -120,6 +124,17 @@ impl Engine {
 
     pub(crate) async fn read(&self, id: RecordId) -> Result<Option<Found>, StoreError> {
         Ok(self.call("read", self.shared.store.read(id)).await?.map(Found::by_read))
+    }
+
+    /// The cookies that a finished run has put aside. They are written just after its record.
+    pub(crate) async fn cookies(&self, id: RecordId) -> Option<Bytes> {
+        for _ in 0..COOKIE_READS {
+            if let Some(Found { value, .. }) = self.read(id).await.ok()? {
+                return Some(value.slice_ref(Record::decode(&value)?.1));
+            }
+            sleep(BETWEEN_COOKIE_READS).await;
+        }
+        None
     }
 
     pub(crate) async fn scan(&self, cursor: Option<Bytes>) -> Result<Page, StoreError> {

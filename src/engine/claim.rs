@@ -2,17 +2,17 @@
 
 use std::mem;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::time::{Instant, sleep};
+use futures_util::future::BoxFuture;
+use tokio::time::Instant;
 
 use super::admission::Pass;
 use super::calls::Engine;
 use super::context::{Context, Outer};
 use super::downstream::Downstream;
 use super::lease::{Lease, Signal, valid_until};
-use super::machine::{self, Claimed, Found, Hold, Next, Prior, Replay, Verdict, Wish};
+use super::machine::{self, Claimed, Found, Hold, Next, Prior, Verdict, Wish};
 use super::reconcile::{Reconciler, reconcile};
 use super::run::{Finish, Run};
 use super::tasks::Caller;
@@ -20,13 +20,11 @@ use super::terms::{Kind, Mode};
 use super::waiting::BeforeWaiting;
 use crate::RecordId;
 use crate::digest::Digest;
-use crate::format::{Description, Origin, Record, Submit};
+use crate::format::{Description, Origin, Submit};
 use crate::store::{StoreError, StoreErrorKind, Write};
 
 /// A record that changes under every one of this many calls has others busy with it.
 const MAX_CALLS: usize = 12;
-const COOKIE_READS: usize = 25;
-const BETWEEN_COOKIE_READS: Duration = Duration::from_millis(20);
 
 /// The record that a submit asks for.
 pub(crate) struct Subject<'a> {
@@ -56,34 +54,33 @@ pub(crate) struct Claimant<'a> {
 
 impl Claimant<'_> {
     /// Claims the record, waiting as long as the terms allow for a run that holds it.
-    pub(crate) async fn claim(
-        &mut self,
-        before_waiting: BeforeWaiting<'_>,
-    ) -> Result<Run, Verdict> {
-        let engine = self.engine;
-        if engine.terms.wait.is_zero() {
-            return self.claim_now(before_waiting, false).await;
+    pub(crate) fn claim<'a>(
+        &'a mut self,
+        before_waiting: BeforeWaiting<'a>,
+    ) -> BoxFuture<'a, Result<Run, Verdict>> {
+        if self.engine.terms.wait.is_zero() {
+            return Box::pin(self.claim_now(before_waiting, false));
         }
-        // Boxed, so that a request which cannot wait has a smaller future.
-        Box::pin(async {
-            let Wish { payload, origin, .. } = self.wish();
-            let mut place =
-                engine.shared.queues.join((self.subject.id, payload, origin), &engine.terms);
-            let _turn = place.turn(before_waiting).await?;
-            loop {
-                let inquiry = place.ask();
-                match self.claim_now(before_waiting, place.has_waited).await {
-                    Err(Verdict::Running)
-                        if Instant::now() < place.deadline && !self.caller.has_left() =>
-                    {
-                        place.pause(inquiry, before_waiting).await?;
-                    }
-                    claimed @ (Ok(_) | Err(Verdict::Running)) => return claimed,
-                    Err(verdict) => return Err(place.share(inquiry, verdict)),
+        Box::pin(self.claim_in_turn(before_waiting))
+    }
+
+    async fn claim_in_turn(&mut self, before_waiting: BeforeWaiting<'_>) -> Result<Run, Verdict> {
+        let (engine, Wish { payload, origin, .. }) = (self.engine, self.wish());
+        let mut place =
+            engine.shared.queues.join((self.subject.id, payload, origin), &engine.terms);
+        let _turn = place.turn(before_waiting).await?;
+        loop {
+            let inquiry = place.ask();
+            match Box::pin(self.claim_now(before_waiting, place.has_waited)).await {
+                Err(Verdict::Running)
+                    if Instant::now() < place.deadline && !self.caller.has_left() =>
+                {
+                    place.pause(inquiry, before_waiting).await?;
                 }
+                claimed @ (Ok(_) | Err(Verdict::Running)) => return claimed,
+                Err(verdict) => return Err(place.share(inquiry, verdict)),
             }
-        })
-        .await
+        }
     }
 
     /// `seen_taken` starts with a read, which is all that a poll needs.
@@ -179,18 +176,6 @@ impl Claimant<'_> {
             Ok(lease) => Ok(self.look_up(lease, Some(found)).await),
             Err(value) => Err(value),
         })
-    }
-
-    /// The cookies that a finished run has put aside. They are written just after its record.
-    pub(crate) async fn cookies(&self, replay: &Replay) -> Option<Bytes> {
-        let id = replay.cookies()?;
-        for _ in 0..COOKIE_READS {
-            if let Some(Found { value, .. }) = self.engine.read(id).await.ok()? {
-                return Some(value.slice_ref(Record::decode(&value)?.1));
-            }
-            sleep(BETWEEN_COOKIE_READS).await;
-        }
-        None
     }
 
     /// The context of work that runs with no record, since the store has failed.

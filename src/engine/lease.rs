@@ -47,6 +47,8 @@ pub(super) enum Signal {
     CommitUnanswered = 16,
     /// The last write has been decided.
     Settling = 32,
+    /// Somebody has waited for a signal. Until then there is nobody to wake.
+    Awaited = 64,
 }
 
 pub(crate) struct Lease {
@@ -126,8 +128,9 @@ impl Lease {
 
     /// Returns whether the signal is new.
     pub(super) fn raise(&self, signal: Signal) -> bool {
-        let is_new = self.signals.fetch_or(signal as u8, Ordering::AcqRel) & signal as u8 == 0;
-        if is_new && matches!(signal, Signal::Ended | Signal::Lost | Signal::Stop) {
+        let before = self.signals.fetch_or(signal as u8, Ordering::AcqRel);
+        let is_new = before & signal as u8 == 0;
+        if is_new && before & Signal::Awaited as u8 != 0 {
             self.signalled.notify_waiters();
         }
         is_new
@@ -139,6 +142,7 @@ impl Lease {
     }
 
     pub(super) async fn wait_for(&self, signal: Signal) {
+        self.raise(Signal::Awaited);
         loop {
             let signalled = self.signalled.notified();
             if self.has(signal) {

@@ -124,54 +124,68 @@ impl Run {
     }
 
     /// The only way to end a run. It goes on in the background if the store fails.
-    pub(crate) async fn finish(mut self, report: Report) -> Finish {
-        let (lease, ruling) = (Arc::clone(self.lease()), report.ruling);
-        // A lock is renewed until its last share ends.
-        if !self.is_lock {
-            lease.raise(Signal::Ended);
-            if lease.ask(|hold, _| hold.completes_itself()) {
-                return Box::pin(self.finish_completion(report)).await;
+    pub(crate) fn finish(mut self, report: Report) -> impl Future<Output = Finish> {
+        // Not an `async fn`, whose future would hold the arguments twice.
+        async move {
+            let (lease, ruling) = (Arc::clone(self.lease()), report.ruling);
+            // A lock is renewed until its last share ends.
+            if !self.is_lock {
+                lease.raise(Signal::Ended);
+                if self.context.transaction.is_some()
+                    && lease.ask(|hold, _| hold.completes_itself())
+                {
+                    return Box::pin(self.finish_completion(report)).await;
+                }
             }
+            let (ending, intended) = self.judge(report);
+            let cookies = match &ending {
+                Ending::Done(Answer { cookies, .. }) if !cookies.is_empty() => {
+                    Some(cookies.clone())
+                }
+                _ => None,
+            };
+            let is_success = ruling == Ruling::TookEffect && matches!(intended, Finish::Done);
+            let (settled, finish) = match (self.holder.take(), &self.context.transaction) {
+                (Some(mut holder), _) => {
+                    holder.will_end_as(ending);
+                    Box::pin(holder.end()).await;
+                    (None, intended)
+                }
+                (None, Some(transaction)) if is_success => {
+                    Box::pin(self.commit(transaction, ending)).await
+                }
+                (None, Some(transaction)) => {
+                    Box::pin(self.roll_back(transaction, ending, intended)).await
+                }
+                (None, None) => {
+                    let settled = lease.write_ending(ending).await;
+                    (settled, confirm(&lease, intended, settled))
+                }
+            };
+
+            let is_done = matches!(finish, Finish::Done);
+            if let Some(cookies) = cookies.filter(|_| is_done) {
+                Box::pin(put_aside(&lease, cookies)).await;
+            }
+            let locks = lease.take_locks();
+            if !locks.is_empty() {
+                let may_have_committed =
+                    (is_success && is_done) || lease.may_have_committed(settled);
+                Box::pin(release(locks, may_have_committed)).await;
+            }
+            finish
         }
-        let (ending, overruled) = lease.ask(|hold, terms| hold.judge(terms, report));
-        if ruling == Ruling::TookEffect && overruled.is_some() {
-            explain_overruled_success(&lease);
+    }
+
+    /// What the record is to say, and what the caller hears if that is written.
+    fn judge(&self, report: Report) -> (Ending, Finish) {
+        let is_success = report.ruling == Ruling::TookEffect;
+        let (ending, overruled) = self.lease().ask(|hold, terms| hold.judge(terms, report));
+        if is_success && overruled.is_some() {
+            explain_overruled_success(self.lease());
         }
-        let cookies = match &ending {
-            Ending::Done(Answer { cookies, .. }) if !cookies.is_empty() => Some(cookies.clone()),
-            _ => None,
-        };
         let intended = overruled.map_or_else(|| self.finish_of(&ending), Finish::Overruled);
-
-        let is_success = ruling == Ruling::TookEffect && matches!(intended, Finish::Done);
-        let (settled, finish) = match (self.holder.take(), &self.context.transaction) {
-            (Some(mut holder), _) => {
-                holder.will_end_as(ending);
-                Box::pin(holder.end()).await;
-                (None, intended)
-            }
-            (None, Some(transaction)) if is_success => {
-                Box::pin(self.commit(transaction, ending)).await
-            }
-            (None, Some(transaction)) => {
-                Box::pin(self.roll_back(transaction, ending, intended)).await
-            }
-            (None, None) => {
-                let settled = lease.write_ending(ending).await;
-                (settled, confirm(&lease, intended, settled))
-            }
-        };
-
-        let is_done = matches!(finish, Finish::Done);
-        if let Some(cookies) = cookies.filter(|_| is_done) {
-            Box::pin(put_aside(&lease, cookies)).await;
-        }
-        let locks = lease.take_locks();
-        if !locks.is_empty() {
-            let may_have_committed = (is_success && is_done) || lease.may_have_committed(settled);
-            Box::pin(release(locks, may_have_committed)).await;
-        }
-        finish
+        (ending, intended)
     }
 
     /// Ends a run whose work was to commit the done record by itself.

@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::{Context, Poll};
 
@@ -29,19 +29,19 @@ impl Tasks {
     }
 
     pub(crate) fn is_idle(&self) -> bool {
-        self.unfinished.load(Acquire) == 0
+        self.unfinished.load(SeqCst) == 0
     }
 
     pub(crate) fn is_draining(&self) -> bool {
-        self.draining.load(Relaxed) > 0
+        self.draining.load(SeqCst) > 0
     }
 
     pub(super) fn begin(&self) {
-        self.unfinished.fetch_add(1, AcqRel);
+        self.unfinished.fetch_add(1, SeqCst);
     }
 
     pub(super) fn finish(&self) {
-        if self.unfinished.fetch_sub(1, AcqRel) == 1 {
+        if self.unfinished.fetch_sub(1, SeqCst) == 1 && self.is_draining() {
             self.idle.notify_waiters();
         }
     }
@@ -69,7 +69,7 @@ impl Tasks {
     }
 
     pub(crate) async fn drain(&self) {
-        self.draining.fetch_add(1, Relaxed);
+        self.draining.fetch_add(1, SeqCst);
         let _draining = Draining(self);
         loop {
             let idle = self.idle.notified();

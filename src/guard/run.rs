@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use futures_util::FutureExt;
-use futures_util::future::lazy;
+use futures_util::future::{BoxFuture, lazy};
 use http::response::Parts;
 use http::{Request, Response, request};
 use tokio::time::timeout;
@@ -50,36 +50,45 @@ where
         {
             return Box::pin(fail(run, refuser, failure, Report::stated(Ruling::NoEffect))).await;
         }
-        let (head, body) = match flatten(run.drive(lazy(|_| handler.call(request)).flatten()).await)
-        {
-            Ok(response) => response.into_parts(),
+        let response = match flatten(run.drive(lazy(|_| handler.call(request)).flatten()).await) {
+            Ok(response) => response,
             Err(failure) => return Box::pin(fail(run, refuser, failure, Report::unknown())).await,
         };
-
-        let judge = judge(settings, &run, &head);
-        if judge.is_under_way {
-            run.note(Event::WorkIsUnderWay);
-        }
-        let mut capture = Capture::new(&head, body, judge, keep);
-        // Only then can the engine's word replace the response.
-        if matches!(run.lease().mode(), Mode::Transactional | Mode::Steps)
-            || head.extensions.get::<Rejection>().is_some()
-        {
-            let delivered = Box::pin(deliver_after_finish(run, head, capture)).await;
-            return Ok(refuser.review(delivered.unwrap_or_else(|refusal| refuser.refuse(refusal))));
-        }
-        // No waker is needed: a body that is not ready is polled again by its task.
-        let end = match capture.poll_ahead(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(end) => end,
-            Poll::Pending => None,
-        };
-        let Some(end @ End::Complete(_)) = end else {
-            return Ok(refuser.review(Box::pin(stream(run, head, capture, end)).await));
-        };
-        let (report, data) = capture.conclude(&end);
-        run.finish(report).await;
-        Ok(refuser.review(Response::from_parts(head, Body::buffered(data, end.into_trailers()))))
+        let delivered = deliver(settings, keep, run, response).await;
+        Ok(refuser.review(delivered.unwrap_or_else(|refusal| refuser.refuse(refusal))))
     }
+}
+
+/// Ends the run by its response, and gives what the client is to get.
+fn deliver<B: SendBody>(
+    settings: &HttpSettings,
+    keep: Keep,
+    run: Run,
+    response: Response<B>,
+) -> BoxFuture<'static, Result<Response<Body<B>>, Rejection>> {
+    let (head, body) = response.into_parts();
+    let judge = judge(settings, &run, &head);
+    if judge.is_under_way {
+        run.note(Event::WorkIsUnderWay);
+    }
+    let mut capture = Capture::new(&head, body, judge, keep);
+    // Only then can the engine's word replace the response.
+    if matches!(run.lease().mode(), Mode::Transactional | Mode::Steps)
+        || head.extensions.get::<Rejection>().is_some()
+    {
+        return Box::pin(deliver_after_finish(run, head, capture));
+    }
+    // No waker is needed: a body that is not ready is polled again by its task.
+    let end = match capture.poll_ahead(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(end) => end,
+        Poll::Pending => None,
+    };
+    let Some(end @ End::Complete(_)) = end else {
+        return Box::pin(stream(run, head, capture, end).map(Ok));
+    };
+    let (report, data) = capture.conclude(&end);
+    let response = Response::from_parts(head, Body::buffered(data, end.into_trailers()));
+    Box::pin(run.finish(report).map(|_| Ok(response)))
 }
 
 fn judge(settings: &HttpSettings, run: &Run, head: &Parts) -> Judge {

@@ -86,7 +86,7 @@ async fn lock(
     }
 
     // The lock needs no key, so one that is malformed counts as none.
-    let key = key::from_header(&head.headers, key::header_in(&head.headers)).ok().flatten();
+    let key = key::from_header(&head.headers, &key::HEADERS).ok().flatten();
     let key = key.as_deref().filter(|_| attempt.is_none());
     let request = |key| {
         digest::of_fields([head.method.as_str(), &layer.http.path(head), key].map(str::as_bytes))

@@ -53,18 +53,18 @@ impl Options {
             Identity::KeyIfPresent | Identity::KeyOrContent => {
                 self.setup.is_resumable
                     || self.key_from.is_some()
-                    || head.headers.contains_key(self.key_header(&head.headers))
                     || self.content_counts(head)
+                    || self.key_headers().iter().any(|name| head.headers.contains_key(name))
             }
         }
     }
 
-    fn key_header(&self, headers: &HeaderMap) -> &HeaderName {
+    fn key_headers(&self) -> &[HeaderName] {
         match &self.key_header {
-            Some(name) => name,
-            // Such a layer is around routes that may repeat, where that header may mean anything.
-            None if self.identity == Identity::KeyIfPresent => &key::HEADERS[0],
-            None => key::header_in(headers),
+            Some(name) => std::slice::from_ref(name),
+            // Such a layer is around routes that may repeat, where the other may mean anything.
+            None if self.identity == Identity::KeyIfPresent => &key::HEADERS[..1],
+            None => &key::HEADERS,
         }
     }
 
@@ -123,7 +123,7 @@ impl Options {
         &self,
         headers: &'a HeaderMap,
     ) -> Result<Option<Cow<'a, str>>, Rejection> {
-        key::from_header(headers, self.key_header(headers))
+        key::from_header(headers, self.key_headers())
     }
 
     fn required<'a>(&self, key: Option<Cow<'a, str>>) -> Result<Option<Cow<'a, str>>, Rejection> {

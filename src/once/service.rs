@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use http::request::Parts;
 use http::{Request, Response};
 use tower_layer::Layer;
@@ -68,17 +70,24 @@ where
         let mut handler = Handler::take(&mut self.inner);
         ResponseFuture::guarded("once", &options.setup.shared, |caller| async move {
             let (settings, trace) = (&layer.options.http, &caller.trace);
-            match decide(&layer, &caller, &mut handler, &head, body).await {
-                Ok(Decision::Run(run, keep, body)) => {
-                    trace.decided("run");
-                    run_handler(settings, keep, run, handler, head, body).await
-                }
-                Ok(Decision::Unguarded(bypass, body)) => {
-                    Box::pin(unguarded(&layer, bypass, handler, head, body)).await
-                }
-                Ok(Decision::Replay(response)) => Ok(response),
-                Err(rejection) => Ok(Refuser::refuse_now(settings, trace, rejection, &head)),
-            }
+            let rest: BoxFuture<'_, _> =
+                match decide(&layer, &caller, &mut handler, &head, body).await {
+                    Ok(Decision::Run(run, keep, body)) => {
+                        trace.decided("run");
+                        Box::pin(run_handler(settings, keep, run, handler, head, body))
+                    }
+                    Ok(Decision::Unguarded(bypass, body)) => {
+                        Box::pin(unguarded(&layer, bypass, handler, head, body))
+                    }
+                    Ok(Decision::Replay(response, None)) => return Ok(response),
+                    Ok(Decision::Replay(response, Some(cookies))) => {
+                        Box::pin(with_cookies(&layer, response, cookies).map(Ok))
+                    }
+                    Err(rejection) => {
+                        return Ok(Refuser::refuse_now(settings, trace, rejection, &head));
+                    }
+                };
+            rest.await
         })
     }
 }
@@ -87,7 +96,8 @@ enum Decision<In, Out> {
     Run(Run, Keep, Body<In>),
     /// With an attempt if the request bypasses the store, and with none if it has no key.
     Unguarded(Option<Attempt>, Body<In>),
-    Replay(Response<Body<Out>>),
+    /// With the record of the cookies that a double click also gets.
+    Replay(Response<Body<Out>>, Option<RecordId>),
 }
 
 async fn decide<S: Clone + Send, In: SendBody, Out>(
@@ -127,14 +137,21 @@ async fn decide<S: Clone + Send, In: SendBody, Out>(
         Err(Verdict::Done(replayed)) => replayed,
         Err(verdict) => return Err(refusal(submit, verdict)),
     };
-    let mut response = replay(*id, &replayed, submit.replays, &head.headers)?;
-    if is_double_click(&replayed)
-        && let Some(cookies) = Box::pin(claimant.cookies(&replayed)).await
-    {
+    let response = replay(*id, &replayed, submit.replays, &head.headers)?;
+    caller.trace.decided("replay");
+    let cookies = replayed.cookies().filter(|_| is_double_click(&replayed));
+    Ok(Decision::Replay(response.map(|(data, trailers)| Body::buffered(data, trailers)), cookies))
+}
+
+async fn with_cookies<B>(
+    layer: &OnceInner,
+    mut response: Response<B>,
+    id: RecordId,
+) -> Response<B> {
+    if let Some(cookies) = layer.engine(Kind::Content).cookies(id).await {
         add_cookies(response.headers_mut(), &cookies);
     }
-    caller.trace.decided("replay");
-    Ok(Decision::Replay(response.map(|(data, trailers)| Body::buffered(data, trailers))))
+    response
 }
 
 fn refusal(submit: &Identified<'_>, verdict: Verdict) -> Rejection {

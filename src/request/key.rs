@@ -18,16 +18,14 @@ const MAX_LENGTH: usize = 255;
 #[derive(Clone)]
 pub(crate) struct Keyless;
 
-/// The header to take the key from, unless the layer names one.
-pub(crate) fn header_in(headers: &HeaderMap) -> &'static HeaderName {
-    &HEADERS[usize::from(!headers.contains_key(&HEADERS[0]))]
-}
-
+/// The key in the first of these headers that the request has.
 pub(crate) fn from_header<'a>(
     headers: &'a HeaderMap,
-    name: &HeaderName,
+    names: &[HeaderName],
 ) -> Result<Option<Cow<'a, str>>, Rejection> {
-    let key = only(headers.get_all(name).iter().map(|value| unquote(value.as_bytes())))
+    let mut lines = names.iter().map(|name| headers.get_all(name));
+    let Some(lines) = lines.find(|lines| lines.iter().next().is_some()) else { return Ok(None) };
+    let key = only(lines.iter().map(|value| unquote(value.as_bytes())))
         .map_err(|_| invalid("The request has two idempotency keys that differ."))?;
     key.map(|key| key.ok_or_else(malformed).and_then(check)).transpose()
 }

@@ -181,7 +181,7 @@ impl Shards {
         let removed = shard.remove_expired(self.now(), SWEEP_BATCH);
         self.note_rank(index, &shard);
         drop(shard);
-        self.used_bytes.fetch_sub(removed.iter().map(|(_, slot)| slot.cost()).sum(), Relaxed);
+        self.used_bytes.fetch_sub(removed.iter().map(|slot| slot.cost()).sum(), Relaxed);
         removed.len() == SWEEP_BATCH
     }
 
@@ -197,8 +197,8 @@ impl Shards {
         };
         let shard = self.shards[usize::from(index)].lock();
         let now = self.now();
-        let wanted = shard.iter().filter(|(_, slot)| scan.wants(&slot.value));
-        let records = wanted.filter_map(|(id, slot)| Some((*id, entry(slot, now)?))).collect();
+        let wanted = shard.iter().filter(|slot| scan.wants(&slot.value));
+        let records = wanted.filter_map(|slot| Some((slot.id, entry(slot, now)?))).collect();
         Ok(Page::new(records, index.checked_add(1).map(|next| Bytes::from(vec![next]))))
     }
 }

@@ -1,8 +1,10 @@
 //! The records under one lock, and the order in which their responses give way.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 
 use bytes::Bytes;
+use hashbrown::HashTable;
 
 use crate::RecordId;
 use crate::store::Write;
@@ -13,6 +15,7 @@ const RECORD_OVERHEAD: usize = 176;
 const LARGE: usize = 1024;
 
 pub(super) struct Slot {
+    pub(super) id: RecordId,
     pub(super) value: Bytes,
     /// Milliseconds after the store's epoch.
     pub(super) expiry: u64,
@@ -59,7 +62,9 @@ fn has_large_response(write: &Write) -> bool {
 }
 
 pub(super) struct Shard {
-    slots: HashMap<RecordId, Slot, foldhash::fast::RandomState>,
+    /// Boxed, so that the table is small enough to stay in the cache.
+    slots: HashTable<Box<Slot>>,
+    hasher: foldhash::fast::RandomState,
     /// The records with a large response, and the length to which each may be cut.
     large: BTreeMap<(Rank, RecordId), usize>,
     /// No record expires before this, so until then a sweep has nothing to do.
@@ -68,18 +73,23 @@ pub(super) struct Shard {
 
 impl Default for Shard {
     fn default() -> Self {
-        Self { slots: HashMap::default(), large: BTreeMap::new(), first_expiry: u64::MAX }
+        Self {
+            slots: HashTable::new(),
+            hasher: Default::default(),
+            large: BTreeMap::new(),
+            first_expiry: u64::MAX,
+        }
     }
 }
 
 impl Shard {
     /// It may have expired.
     pub(super) fn get(&self, id: RecordId) -> Option<&Slot> {
-        self.slots.get(&id)
+        self.slots.find(self.hasher.hash_one(id), |slot| slot.id == id).map(|slot| &**slot)
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = (&RecordId, &Slot)> {
-        self.slots.iter()
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Slot> {
+        self.slots.iter().map(|slot| &**slot)
     }
 
     pub(super) fn first_expiry(&self) -> u64 {
@@ -92,8 +102,13 @@ impl Shard {
 
     pub(super) fn put(&mut self, write: Write, expiry: u64) {
         let rank = has_large_response(&write).then(|| Rank::new(&write.value, expiry));
-        if let Some(old) = self.slots.insert(write.id, Slot { value: write.value, expiry }) {
-            self.unrank(write.id, &old);
+        let (id, hash) = (write.id, |id| self.hasher.hash_one(id));
+        let new = Slot { id, value: write.value, expiry };
+        if let Some(slot) = self.slots.find_mut(hash(id), |slot| slot.id == id) {
+            let old = std::mem::replace(&mut **slot, new);
+            self.unrank(id, &old);
+        } else {
+            self.slots.insert_unique(hash(id), Box::new(new), |slot| hash(slot.id));
         }
         if let Some(rank) = rank {
             self.large.insert((rank, write.id), write.brief);
@@ -102,7 +117,8 @@ impl Shard {
     }
 
     pub(super) fn remove(&mut self, id: RecordId) {
-        if let Some(old) = self.slots.remove(&id) {
+        if let Ok(found) = self.slots.find_entry(self.hasher.hash_one(id), |slot| slot.id == id) {
+            let (old, _) = found.remove();
             self.unrank(id, &old);
         }
     }
@@ -118,7 +134,7 @@ impl Shard {
     pub(super) fn drop_response(&mut self, lowest: Rank) -> Option<(RecordId, usize)> {
         let highest = self.large.last_entry().filter(|highest| highest.key().0 >= lowest)?;
         let ((_, id), brief) = highest.remove_entry();
-        let slot = self.slots.get_mut(&id)?;
+        let slot = self.slots.find_mut(self.hasher.hash_one(id), |slot| slot.id == id)?;
         // A copy, since a slice would keep the whole allocation.
         let kept = Bytes::copy_from_slice(slot.value.get(..brief)?);
         let whole = std::mem::replace(&mut slot.value, kept);
@@ -126,25 +142,25 @@ impl Shard {
     }
 
     /// Returns what it removed, so that the values can be freed after the shard is unlocked.
-    pub(super) fn remove_expired(&mut self, now: u64, at_most: usize) -> Vec<(RecordId, Slot)> {
+    pub(super) fn remove_expired(&mut self, now: u64, at_most: usize) -> Vec<Box<Slot>> {
         if now < self.first_expiry {
             return Vec::new();
         }
         let mut first_expiry = u64::MAX;
-        let expired = self.slots.extract_if(|_, slot| {
+        let expired = self.slots.extract_if(|slot| {
             if slot.expiry > now {
                 first_expiry = first_expiry.min(slot.expiry);
             }
             slot.expiry <= now
         });
         let removed: Vec<_> = expired.take(at_most).collect();
-        for (id, slot) in &removed {
-            self.unrank(*id, slot);
+        for slot in &removed {
+            self.unrank(slot.id, slot);
         }
         if removed.len() < at_most {
             self.first_expiry = first_expiry;
             if self.slots.len() < self.slots.capacity() / 4 {
-                self.slots.shrink_to_fit();
+                self.slots.shrink_to_fit(|slot| self.hasher.hash_one(slot.id));
             }
         }
         removed
