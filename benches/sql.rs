@@ -17,14 +17,17 @@ use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use http::{HeaderMap, Request};
+use rand::seq::SliceRandom;
 use sqlx::{AssertSqlSafe, Executor, Pool, query, query_scalar};
 use tokio::task::JoinSet;
 use tower::ServiceExt;
 use tower_once::store::{MySqlStore, PostgresStore};
 use tower_once::{Completion, OnceLayer, Scope, Tx};
 
-const ROUNDS: usize = 7;
-const ROUND: Duration = Duration::from_millis(700);
+/// Many short rounds, since the speed of a shared machine changes from one second to the next.
+const ROUNDS: usize = 61;
+const WARM_UP: usize = 4;
+const ROUND: Duration = Duration::from_millis(200);
 const CLIENTS: [usize; 3] = [1, 8, 32];
 /// Added to each round trip in the part `delay`, which has 32 clients.
 const DELAY: Duration = Duration::from_millis(1);
@@ -295,13 +298,16 @@ async fn submit_until(app: Router, deadline: Instant) -> u64 {
     booked
 }
 
-/// The contenders take turns, so that a noisy moment falls on all. The first round warms up.
+/// The contenders take turns in a random order, so that a noisy moment or another's clean-up falls
+/// on all. The first rounds warm up.
 async fn race<const N: usize>(mut all: [&mut Contender; N], clients: usize) -> [Vec<f64>; N] {
     let mut rates = [const { Vec::new() }; N];
-    for round in 0..=ROUNDS {
-        for (contender, rates) in all.iter_mut().zip(&mut rates) {
+    for round in 0..WARM_UP + ROUNDS {
+        let mut order = Vec::from_iter(all.iter_mut().zip(&mut rates));
+        order.shuffle(&mut rand::rng());
+        for (contender, rates) in order {
             let rate = contender.round(clients).await;
-            rates.extend((round > 0).then_some(rate));
+            rates.extend((round >= WARM_UP).then_some(rate));
         }
     }
     rates
@@ -319,10 +325,15 @@ fn compare(title: &str, rates: &[Vec<f64>; CONTENDERS.len()]) {
     }
 }
 
-/// The median of the rounds' ratios, and their range.
+/// The median of the rounds' ratios, and their middle half.
 fn ratio(ours: &[f64], base: &[f64]) -> String {
     let ratios = sorted(ours.iter().zip(base).map(|(ours, base)| ours / base).collect());
-    format!("{:.2} ({:.2} to {:.2})", ratios[ROUNDS / 2], ratios[0], ratios[ROUNDS - 1])
+    format!(
+        "{:.2} ({:.2} to {:.2})",
+        ratios[ROUNDS / 2],
+        ratios[ROUNDS / 4],
+        ratios[ROUNDS * 3 / 4]
+    )
 }
 
 fn sorted(mut values: Vec<f64>) -> Vec<f64> {

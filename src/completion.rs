@@ -1,7 +1,7 @@
 //! The handler's side of a run that completes its record in the handler's own transaction.
 
 use std::fmt;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use http::{Extensions, Response};
@@ -174,7 +174,7 @@ impl<T> Completing<T> {
         DB: Database<Arguments: IntoArguments<DB>>,
         for<'q> &'q [u8]: Encode<'q, DB> + Type<DB>,
     {
-        let query = sqlx::query(AssertSqlSafe(self.statement()));
+        let query = sqlx::query(AssertSqlSafe(Arc::clone(&self.statement.prepared)));
         let query = self.parameters().into_iter().fold(query, |query, bytes| query.bind(bytes));
         futures_util::TryFutureExt::map_ok(connection.execute(query), drop)
     }

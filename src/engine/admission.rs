@@ -118,7 +118,7 @@ impl Gate {
     pub(super) async fn enter(&self) -> Option<Pass<'_>> {
         let (pass, admitted) = {
             let mut state = self.state.lock();
-            if state.held < self.size {
+            if state.held < self.size && state.waiting.is_empty() {
                 state.held += 1;
                 return Some(Pass { gate: self, arrival: None });
             }
@@ -153,11 +153,14 @@ impl Drop for Pass<'_> {
             return;
         }
         state.held -= 1;
-        if state.held < self.gate.size {
+        // Those who wait enter in groups, so that their claims share a statement.
+        if state.held > self.gate.size / 2 {
+            return;
+        }
+        while state.held < self.gate.size && !state.waiting.is_empty() {
             let newest_first = state.newest_first_until.is_some_and(|end| Instant::now() < end);
-            let next =
-                if newest_first { state.waiting.pop_last() } else { state.waiting.pop_first() };
-            state.held += usize::from(next.is_some());
+            drop(if newest_first { state.waiting.pop_last() } else { state.waiting.pop_first() });
+            state.held += 1;
         }
     }
 }

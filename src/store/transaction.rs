@@ -66,7 +66,7 @@ pub(crate) trait Transactor: Send + Sync + 'static {
 ///
 /// It raises an error unless the row holds the pending claim of the same run.
 pub(crate) struct CompletionStatement {
-    pub(crate) prepared: String,
+    pub(crate) prepared: Arc<str>,
     /// The record's id twice, since MySQL cannot reuse a parameter, then the start of the claim and
     /// the new value.
     pub(crate) parameters: [Bytes; 4],
@@ -80,7 +80,7 @@ impl CompletionStatement {
     /// The statement with its parameters written into it.
     pub(crate) fn text(&self) -> String {
         let parameters = self.placeholders.iter().zip(&self.parameters);
-        parameters.fold(self.prepared.clone(), |text, (placeholder, bytes)| {
+        parameters.fold(self.prepared.to_string(), |text, (placeholder, bytes)| {
             text.replacen(placeholder, &(self.literal)(&hex::encode(bytes)), 1)
         })
     }

@@ -31,6 +31,8 @@ pub struct Write {
     pub(crate) role: Role,
     /// The value may be cut to this length when room is short, which drops a stored response.
     pub(crate) brief: usize,
+    /// The record may keep the expiry that it has, if that is later by no more than this.
+    pub(crate) slack: Duration,
 }
 
 /// What depends on a write, which says how durable it must be and when to refuse it.
@@ -58,11 +60,17 @@ impl Write {
     /// A write that is not a claim. `ttl` is rounded up to whole milliseconds.
     pub fn new(id: RecordId, value: Bytes, ttl: Duration) -> Self {
         let ttl = Duration::from_millis(millis(ttl));
-        Self { id, brief: value.len(), value, ttl, is_claim: false, role: Role::Routine }
+        let (brief, slack) = (value.len(), Duration::ZERO);
+        Self { id, value, ttl, is_claim: false, role: Role::Routine, brief, slack }
     }
 
     pub(crate) fn with_role(self, role: Role) -> Self {
         Self { role, is_claim: !matches!(role, Role::Renewal | Role::Routine), ..self }
+    }
+
+    /// For a value whose age nobody works out from its expiry.
+    pub(crate) fn with_slack(self) -> Self {
+        Self { slack: self.ttl / 1000, ..self }
     }
 
     /// Whether it is refused first when room is short.

@@ -199,8 +199,12 @@ impl Hold {
             has_cookies: !answer.cookies.is_empty(),
         };
         let write = done(self.id, self.owner, self.submit.payload, preface, answer, retention);
-        // If a failover lost it, a sweep could undo a payment that its client has heard of.
-        if self.has_begun_steps(terms) { write.with_role(Role::Checkpoint) } else { write }
+        match terms.mode {
+            // If a failover lost it, a sweep could undo a payment that its client has heard of.
+            _ if self.has_begun_steps(terms) => write.with_role(Role::Checkpoint),
+            Mode::Transactional if !is_keyless => write.with_slack(),
+            _ => write,
+        }
     }
 
     fn doubt(&self, terms: &Terms, notes: &Notes<'_>) -> Write {

@@ -8,14 +8,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use sqlx::pool::PoolConnection;
-use sqlx::{Database, Pool};
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 /// How long a connection gets to answer once its caller has gone.
-const GRACE: Duration = Duration::from_secs(3);
+pub(super) const GRACE: Duration = Duration::from_secs(3);
 
 pub(super) struct Acquirer {
     /// Callers queue here, where leaving is free. Those let through always finish their attempt.
@@ -28,17 +26,17 @@ impl Acquirer {
         Self { gate: Arc::new(Semaphore::new(attempts)) }
     }
 
-    pub(super) async fn acquire<D: Database>(
+    /// Runs `attempt`, which takes a connection from the pool.
+    pub(super) async fn run<T: 'static>(
         &self,
-        pool: &Pool<D>,
-    ) -> sqlx::Result<PoolConnection<D>> {
+        attempt: impl Future<Output = T> + Send + 'static,
+    ) -> T {
         // The semaphore is never closed.
         let permit = Arc::clone(&self.gate).acquire_owned().await;
-        let acquire = pool.acquire();
         // If nobody takes the connection, dropping it puts it in the pool.
         finish(async move {
             let _permit = permit;
-            acquire.await
+            attempt.await
         })
         .await
     }
@@ -83,7 +81,7 @@ mod tests {
         let (pool, acquirer) =
             (options.connect_lazy("sqlite::memory:").unwrap(), Acquirer::new(10));
         for _ in 0..200 {
-            if let Ok(connection) = timeout(deadline, acquirer.acquire(&pool)).await {
+            if let Ok(connection) = timeout(deadline, acquirer.run(pool.acquire())).await {
                 return drop(connection.unwrap());
             }
         }

@@ -7,13 +7,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
-use super::acquire::finish;
-use super::dialect::{Dialect, MOST_IN_A_BATCH, Statements};
-use super::driver::{Arg, StoredRow};
+use super::acquire::GRACE;
+use super::dialect::Dialect;
+use super::driver::StoredRow;
 use super::pool::{Borrowed, SharedPool};
 use super::table::TableName;
 use crate::RecordId;
@@ -22,10 +21,10 @@ use crate::sync::Mutex;
 
 /// A longer value goes alone, so that no batch outgrows the server's limit for a packet.
 pub(super) const LONGEST_VALUE: usize = 4096;
+/// On MySQL each number of claims is a statement of its own, which a connection keeps prepared.
+const MOST_IN_A_BATCH: usize = 32;
 /// How long calls gather behind a statement, so that a stuck statement holds up no others.
 const LONGEST_WAIT: Duration = Duration::from_millis(25);
-/// After this many batches in a row a connection goes back to the pool, where others may be waiting.
-const MOST_IN_A_ROW: u8 = 16;
 
 /// What a batch did for one of its calls.
 pub(super) enum Batched {
@@ -37,88 +36,59 @@ pub(super) enum Batched {
     Skipped,
 }
 
-struct BatchedCall<D: Dialect> {
+struct BatchedCall {
     id: RecordId,
     /// `None` for a read.
     claim: Option<Write>,
     answer: oneshot::Sender<Result<Batched, StoreError>>,
-    /// Makes this call's caller the sender of the next batch.
-    baton: Option<oneshot::Sender<Baton<D>>>,
-}
-
-/// What it takes to send a batch. Passing it on saves the round trips in which the pool tests a
-/// connection and the store resets it.
-struct Baton<D: Dialect> {
-    connection: Borrowed<D>,
-    /// `None` if the batch before is taking too long.
-    lane: Option<OwnedSemaphorePermit>,
-    batches: u8,
 }
 
 /// The calls to one table that have not been sent yet.
 pub(super) struct Batcher<D: Dialect> {
     pool: Arc<SharedPool<D>>,
     table: TableName,
-    sql: Arc<Statements>,
-    waiting: Mutex<VecDeque<BatchedCall<D>>>,
+    waiting: Mutex<VecDeque<BatchedCall>>,
     /// Held while a batch is on its way, during which the next one gathers.
     lane: Arc<Semaphore>,
 }
 
 impl<D: Dialect> Batcher<D> {
-    pub(super) fn new(
-        pool: Arc<SharedPool<D>>,
-        table: TableName,
-        sql: Arc<Statements>,
-    ) -> Arc<Self> {
-        let lane = Arc::new(Semaphore::new(1));
-        Arc::new(Self { pool, table, sql, waiting: Mutex::default(), lane })
+    pub(super) fn new(pool: Arc<SharedPool<D>>, table: TableName) -> Arc<Self> {
+        Arc::new(Self { pool, table, waiting: Mutex::default(), lane: Arc::new(Semaphore::new(1)) })
     }
 
     /// Inserts `claim`, or only reads the record if there is none. Whichever caller gets a
-    /// connection first sends the calls that are waiting, whether or not its own is among them.
+    /// connection first starts sending the calls that are waiting.
     pub(super) async fn call(
         self: &Arc<Self>,
         id: RecordId,
         claim: Option<&Write>,
     ) -> Result<Batched, StoreError> {
-        let ((sender, mut answer), (baton, passed)) = (oneshot::channel(), oneshot::channel());
-        self.join(BatchedCall { id, claim: claim.cloned(), answer: sender, baton: Some(baton) });
-        let mut passed = passed.fuse();
-        loop {
-            let baton = tokio::select! {
+        let (sender, mut answer) = oneshot::channel();
+        self.join(BatchedCall { id, claim: claim.cloned(), answer: sender });
+        while !self.waiting.lock().is_empty() {
+            let started = tokio::select! {
                 biased;
                 answer = &mut answer => return answer.unwrap_or_else(|_| Err(unanswered())),
-                Ok(baton) = &mut passed => Ok(baton),
-                baton = self.new_baton() => baton,
+                started = self.start_sending() => started,
             };
-            let baton = match baton {
-                Ok(baton) => baton,
+            match started {
+                Ok(()) => {}
                 Err(error) if claim.is_none_or(|claim| self.recall(claim)) => return Err(error),
                 // Another caller has sent this claim.
-                Err(_) => return answer.await.unwrap_or_else(|_| Err(unanswered())),
-            };
-            let (this, batch) = (Arc::clone(self), self.take());
-            finish(async move { this.send(baton, batch).await }).await;
+                Err(_) => break,
+            }
         }
+        answer.await.unwrap_or_else(|_| Err(unanswered()))
     }
 
-    async fn new_baton(&self) -> Result<Baton<D>, StoreError> {
+    async fn start_sending(self: &Arc<Self>) -> Result<(), StoreError> {
         let lane = timeout(LONGEST_WAIT, Arc::clone(&self.lane).acquire_owned()).await;
-        let lane = lane.ok().and_then(Result::ok);
-        Ok(Baton { connection: self.pool.writer().await?, lane, batches: 0 })
-    }
-
-    /// Gives the baton to the oldest call that waits, or else returns it.
-    fn pass(&self, mut baton: Baton<D>) -> Result<(), Baton<D>> {
-        baton.batches += 1;
-        if baton.lane.is_none() || baton.batches == MOST_IN_A_ROW {
-            return Err(baton);
+        if !self.waiting.lock().is_empty() {
+            let (connection, lane) = (self.pool.writer().await?, lane.ok().and_then(Result::ok));
+            tokio::spawn(Arc::clone(self).keep_sending(connection, self.take(), lane));
         }
-        let next = self.waiting.lock().front_mut().and_then(|call| call.baton.take());
-        let Some(next) = next else { return Err(baton) };
-        baton.connection.untaint();
-        next.send(baton)
+        Ok(())
     }
 
     /// Takes a claim out of the queue again. False if it has been sent.
@@ -129,7 +99,7 @@ impl<D: Dialect> Batcher<D> {
         at.and_then(|at| waiting.remove(at)).is_some()
     }
 
-    fn join(&self, call: BatchedCall<D>) {
+    fn join(&self, call: BatchedCall) {
         let mut waiting = self.waiting.lock();
         // Callers give up in the order of their coming, so the queue stays short in an outage.
         while waiting.pop_front_if(|call| call.answer.is_closed()).is_some() {}
@@ -138,8 +108,8 @@ impl<D: Dialect> Batcher<D> {
 
     /// The oldest calls whose callers still wait, in the order of their ids. With one order, the
     /// batches of two instances cannot deadlock.
-    fn take(&self) -> Vec<BatchedCall<D>> {
-        let (mut waiting, mut batch) = (self.waiting.lock(), Vec::<BatchedCall<D>>::new());
+    fn take(&self) -> Vec<BatchedCall> {
+        let (mut waiting, mut batch) = (self.waiting.lock(), Vec::<BatchedCall>::new());
         while batch.len() < MOST_IN_A_BATCH
             && let Some(call) = waiting.pop_front()
         {
@@ -153,21 +123,57 @@ impl<D: Dialect> Batcher<D> {
         batch
     }
 
-    async fn send(&self, mut baton: Baton<D>, batch: Vec<BatchedCall<D>>) {
-        baton.connection.taint();
-        let result = self.run(&mut baton.connection, &batch).await;
-        let unused = if result.is_ok() { self.pass(baton).err() } else { Some(baton) };
-        if let Some(Baton { connection, lane: _lane, .. }) = unused {
-            match &result {
-                Ok(rows) if rows.iter().any(|row| row.value.is_none()) => {
-                    self.pool.hand_on(connection)
-                }
-                result => connection.give_back_after(result),
+    /// Sends `batch`, and then those that have gathered meanwhile if it has the lane.
+    async fn keep_sending(
+        self: Arc<Self>,
+        mut connection: Borrowed<D>,
+        mut batch: Vec<BatchedCall>,
+        lane: Option<OwnedSemaphorePermit>,
+    ) {
+        loop {
+            let Some(result) = self.send(&mut connection, &mut batch).await else { return };
+            let goes_on = result.is_ok() && lane.is_some() && !connection.is_due_back();
+            let next = if goes_on { self.take() } else { Vec::new() };
+            if next.is_empty() {
+                self.pool.give_back(connection, &result);
+                return self.answer(batch, result);
             }
+            self.answer(std::mem::replace(&mut batch, next), result);
         }
-        let has_claims = batch.iter().any(|call| call.claim.is_some());
+    }
+
+    /// Gives the rows that were there, and a row with no value for each that it has inserted.
+    /// `None` if the server is still silent a while after the last caller has left.
+    async fn send(
+        &self,
+        connection: &mut Borrowed<D>,
+        batch: &mut Vec<BatchedCall>,
+    ) -> Option<sqlx::Result<Vec<StoredRow>>> {
+        if batch.is_empty() {
+            return Some(Ok(Vec::new()));
+        }
+        if !D::INSERT_READS || batch.iter().all(|call| call.claim.is_none()) {
+            let ids = Vec::from_iter(batch.iter().map(|call| call.id));
+            let rows = match while_wanted(batch, read(connection, &self.table, &ids)).await? {
+                Ok(rows) => rows,
+                Err(error) => return Some(Err(error)),
+            };
+            // These need not wait for the others' commit.
+            let is_settled = |call: &mut BatchedCall| {
+                call.claim.is_none() || rows.iter().any(|row| row.id == call.id.as_bytes())
+            };
+            self.answer(batch.extract_if(.., is_settled).collect(), Ok(rows));
+        }
+        let claims = Vec::from_iter(batch.iter().filter_map(|call| call.claim.clone()));
+        let reads = batch.iter().filter(|call| call.claim.is_none()).map(|call| call.id);
+        let reads = Vec::from_iter(reads);
+        while_wanted(batch, insert(connection, &self.table, &claims, &reads)).await
+    }
+
+    fn answer(&self, calls: Vec<BatchedCall>, result: sqlx::Result<Vec<StoredRow>>) {
+        let has_claims = calls.iter().any(|call| call.claim.is_some());
         let mut rows = D::unless_conflict(&self.table, result);
-        for call in batch {
+        for call in calls {
             let answer = match &mut rows {
                 Ok(Some(rows)) => Ok(outcome(rows, call.id)),
                 Ok(None) => Ok(Batched::Skipped),
@@ -178,41 +184,51 @@ impl<D: Dialect> Batcher<D> {
             let _ = call.answer.send(answer);
         }
     }
+}
 
-    /// Gives the rows that were there, and a row with no value for each that it has inserted.
-    async fn run(
-        &self,
-        connection: &mut Borrowed<D>,
-        batch: &[BatchedCall<D>],
-    ) -> sqlx::Result<Vec<StoredRow>> {
-        let Some(last) = batch.len().checked_sub(1) else { return Ok(Vec::new()) };
-        let claims = || batch.iter().filter_map(|call| call.claim.as_ref());
-        if D::INSERT_READS && claims().next().is_some() {
-            let args = Vec::from_iter(batch.iter().flat_map(|call| match &call.claim {
-                Some(claim) => D::insert_args(claim),
-                None => vec![Arg::id(&call.id), Arg::Bytes(&[]), Arg::Int(0), Arg::Int(0)],
-            }));
-            return Ok(connection.run(&self.sql.insert_several[last], &args).await?.rows);
+pub(super) async fn read<D: Dialect>(
+    connection: &mut Borrowed<D>,
+    table: &TableName,
+    ids: &[RecordId],
+) -> sqlx::Result<Vec<StoredRow>> {
+    Ok(connection.run_query(D::read(table, ids)).await?.rows)
+}
+
+/// Gives a row with no value for each of `writes` that it has inserted, and the rows that it has read.
+pub(super) async fn insert<D: Dialect>(
+    connection: &mut Borrowed<D>,
+    table: &TableName,
+    writes: &[Write],
+    reads: &[RecordId],
+) -> sqlx::Result<Vec<StoredRow>> {
+    if writes.is_empty() {
+        return Ok(Vec::new());
+    }
+    let new = |write: &Write| StoredRow { id: write.id.as_bytes().into(), ..StoredRow::default() };
+    match connection.run_query(D::insert(table, writes, reads)).await {
+        Ok(reply) if D::INSERT_READS => Ok(reply.rows),
+        Ok(_) => Ok(writes.iter().map(new).collect()),
+        // The statement has inserted none of them.
+        Err(sqlx::Error::Database(error)) if error.is_unique_violation() => Ok(Vec::new()),
+        Err(error) => Err(error),
+    }
+}
+
+/// Runs `statement` until a grace after the last caller of `batch` has left.
+async fn while_wanted<T>(
+    batch: &mut [BatchedCall],
+    statement: impl Future<Output = T>,
+) -> Option<T> {
+    let unwanted = async {
+        for call in batch {
+            call.answer.closed().await;
         }
-        let ids = Vec::from_iter(batch.iter().map(|call| Arg::id(&call.id)));
-        let mut rows = connection.run(&self.sql.read_several[last], &ids).await?.rows;
-        let is_absent = |claim: &&Write| rows.iter().all(|row| row.id != claim.id.as_bytes());
-        let absent = Vec::from_iter(claims().filter(is_absent));
-        let Some(last) = absent.len().checked_sub(1) else { return Ok(rows) };
-        let args = Vec::from_iter(absent.iter().flat_map(|claim| D::insert_args(claim)));
-        match connection.run(&self.sql.insert_several[last], &args).await {
-            Ok(_) => {
-                let new = |claim: &Write| StoredRow {
-                    id: claim.id.as_bytes().into(),
-                    ..StoredRow::default()
-                };
-                rows.extend(absent.into_iter().map(new));
-            }
-            // The statement has inserted none of them.
-            Err(sqlx::Error::Database(error)) if error.is_unique_violation() => {}
-            Err(error) => return Err(error),
-        }
-        Ok(rows)
+        sleep(GRACE).await;
+    };
+    tokio::select! {
+        biased;
+        result = statement => Some(result),
+        () = unwanted => None,
     }
 }
 

@@ -1,17 +1,13 @@
 //! What differs from one database to the next, outside a handler's transaction.
 
-use bytes::Bytes;
 use sqlx::SqlStr;
 use sqlx::error::DatabaseError;
 
-use super::driver::{Arg, Pending, Query, SqlDriver, SqlReply, StoredRow, ttl};
+use super::driver::{Pending, Query, SqlDriver, SqlReply, StoredRow};
 use super::failure::Fault;
 use super::table::TableName;
-use crate::store::transaction::CompletionStatement;
+use crate::RecordId;
 use crate::store::{Scan, StoreError, Write};
-
-/// Each size of batch is a statement of its own, which every connection keeps prepared.
-pub(super) const MOST_IN_A_BATCH: usize = 16;
 
 pub(super) trait Dialect: SqlDriver {
     const SCHEMA: &str;
@@ -19,7 +15,7 @@ pub(super) trait Dialect: SqlDriver {
     const BEGIN_MIGRATION: &str;
     /// The database runs in this process, and has one write lock in place of row locks.
     const IS_EMBEDDED: bool = false;
-    /// [`Statements::insert`] also gives the row that is in its way.
+    /// [`insert`](Self::insert) also reads, so that no read has to come first.
     const INSERT_READS: bool = false;
     /// How a statement names its first four parameters.
     const PLACEHOLDERS: [&str; 4];
@@ -29,15 +25,19 @@ pub(super) trait Dialect: SqlDriver {
 
     fn statements(table: &TableName) -> Statements;
 
-    /// The statement of a [`CompletionStatement`], for a record that is to live `ttl` milliseconds.
-    fn completion(table: &TableName, ttl: i64) -> String;
+    /// Gives the rows of `ids`, with their ids.
+    fn read(table: &TableName, ids: &[RecordId]) -> Query<Self>;
+
+    /// Adds a row for each of `writes`, or fails if one is there.
+    ///
+    /// If it [reads](Self::INSERT_READS), it gives the rows that are there instead, and those of
+    /// `reads`. It then also gives a row with no value for each that it has added.
+    fn insert(table: &TableName, writes: &[Write], reads: &[RecordId]) -> Query<Self>;
+
+    /// The statement of a completion, with its write's milliseconds.
+    fn completion(table: &TableName, ttl: i64, slack: u64) -> String;
 
     fn fault(error: &dyn DatabaseError) -> Fault;
-
-    /// One row's parameters for [`Statements::insert`].
-    fn insert_args(write: &Write) -> Vec<Arg<'_>> {
-        Arg::of(write).into()
-    }
 
     /// Whether a statement that is prepared on this connection will be found there again.
     fn keeps_statements(_: &mut Self::Connection) -> impl Pending<bool> {
@@ -51,9 +51,10 @@ pub(super) trait Dialect: SqlDriver {
     /// Runs and commits a statement for [`Commits::Explicitly`].
     fn run_and_commit(
         connection: &mut Self::Connection,
-        query: Query<'_>,
+        query: Query<Self>,
+        is_kept: bool,
     ) -> impl Pending<SqlReply> {
-        Self::run(connection, query)
+        Self::run(connection, query, is_kept)
     }
 
     /// The statement that deletes the rows which [`Statements::purge`] has listed, if it lists any.
@@ -95,13 +96,6 @@ pub(super) struct Statements {
     pub(super) read: SqlStr,
     /// `id`. Gives a row unless it is locked. `None` where rows have no locks.
     pub(super) read_unlocked: Option<SqlStr>,
-    /// If it also reads, it gives a row with no value for the one that it has inserted.
-    pub(super) insert: SqlStr,
-    /// As `insert` for one provisional claim, for two, and so on. Their rows have ids. There are
-    /// none for an embedded database. If it reads, a last parameter of 0 makes a row only read.
-    pub(super) insert_several: Vec<SqlStr>,
-    /// As `read` for one id, for two, and so on. Their rows have ids.
-    pub(super) read_several: Vec<SqlStr>,
     /// Needs the privilege to insert, and changes nothing.
     pub(super) insert_nothing: SqlStr,
     /// `id, value, ttl`. Overwrites an expired row.
@@ -117,7 +111,8 @@ pub(super) struct Statements {
     /// `longest, first, last, limit`. Gives the live rows in that range that are not [`settled`],
     /// in order and with their ids, but with no value that is longer than `longest`.
     pub(super) unsettled: SqlStr,
-    /// `value, ttl, id, expected`. The first write of a handler's transaction.
+    /// `value, ttl, id, expected`. The first write of a handler's transaction. It has failed if it
+    /// changes no row, or gives one with an empty id.
     pub(super) mark: SqlStr,
     /// As `mark`, for its last write.
     pub(super) complete: SqlStr,
@@ -131,33 +126,12 @@ pub(super) fn settled(literal: fn(&str) -> String) -> String {
     format!("(substr(value, 1, 1) = {version} AND substr(value, {state_at}, 1) IN ({states}))")
 }
 
-/// The expiry that a completion gives to a row whose expiry is `column`.
-///
-/// The claim's expiry is kept if it is at most a thousandth later. That is the usual case, and it
-/// saves the database from updating its indexes.
+/// The expiry that a completion gives to a row: `wanted`, or else the one that it `has` if that is
+/// within the write's slack. That is the usual case, and it spares the database's indexes.
 #[cfg(any(feature = "mysql", feature = "postgres"))]
-pub(super) fn completed_expiry(column: &str, now: &str, ttl: i64) -> String {
-    let longest = ttl + ttl / 1000;
-    format!(
-        "CASE WHEN {column} - {now} BETWEEN {ttl} AND {longest} \
-         THEN {column} ELSE {now} + {ttl} END"
-    )
+pub(super) fn expiry(has: &str, wanted: &str, slack: u64) -> String {
+    format!("CASE WHEN {has} - ({wanted}) BETWEEN 0 AND {slack} THEN {has} ELSE {wanted} END")
 }
 
 /// A value's version, owner and state, which together identify one run's pending claim.
 pub(super) const HEAD_LENGTH: usize = Scan::STATE_AT + 1;
-
-pub(super) fn completion<D: Dialect>(
-    table: &TableName,
-    claimed: &Bytes,
-    done: Write,
-) -> CompletionStatement {
-    let id = Bytes::from_owner(*done.id.as_bytes());
-    let head = claimed.slice(..HEAD_LENGTH.min(claimed.len()));
-    CompletionStatement {
-        prepared: D::completion(table, ttl(&done)),
-        parameters: [id.clone(), id, head, done.value],
-        placeholders: D::PLACEHOLDERS,
-        literal: D::literal,
-    }
-}

@@ -19,8 +19,15 @@ pub(super) trait Pending<T, E = sqlx::Error>: Future<Output = Result<T, E>> + Se
 impl<T, E, F: Future<Output = Result<T, E>> + Send> Pending<T, E> for F {}
 
 pub(super) trait SqlDriver: Database {
-    /// Reads to the end, since an error in committing comes after the rows.
-    fn run(connection: &mut Self::Connection, query: Query<'_>) -> impl Pending<SqlReply>;
+    fn bind(sql: &SqlStr, args: &[Arg<'_>]) -> Query<Self>;
+
+    /// Reads to the end, since an error in committing comes after the rows. A statement that
+    /// `is_kept` stays prepared on the connection.
+    fn run(
+        connection: &mut Self::Connection,
+        query: Query<Self>,
+        is_kept: bool,
+    ) -> impl Pending<SqlReply>;
 
     /// Sends several statements in one round trip. The first error stops them.
     fn script(connection: &mut Self::Connection, sql: SqlStr) -> impl Pending<(), Halt>;
@@ -46,13 +53,8 @@ pub(super) fn statement(text: String) -> SqlStr {
     AssertSqlSafe(text.as_str()).into_sql_str()
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Query<'a> {
-    pub(super) sql: &'a SqlStr,
-    pub(super) args: &'a [Arg<'a>],
-    /// The statement stays prepared on the connection.
-    pub(super) is_kept: bool,
-}
+/// A statement with its parameters.
+pub(super) type Query<D> = sqlx::query::Query<'static, D, <D as Database>::Arguments>;
 
 #[derive(Clone, Copy)]
 pub(super) enum Arg<'a> {
@@ -136,17 +138,20 @@ macro_rules! driver {
             }
 
             impl SqlDriver for $database {
-                async fn run(
-                    connection: &mut Self::Connection,
-                    Query { sql, args, is_kept }: Query<'_>,
-                ) -> sqlx::Result<SqlReply> {
-                    let query = sqlx::query(sql.clone()).persistent(is_kept);
-                    let query = args.iter().fold(query, |query, arg| match *arg {
+                fn bind(sql: &SqlStr, args: &[Arg<'_>]) -> Query<Self> {
+                    args.iter().fold(sqlx::query(sql.clone()), |query, arg| match *arg {
                         Arg::Bytes(bytes) => query.bind(bytes),
                         Arg::Int(int) => query.bind(int),
-                    });
+                    })
+                }
+
+                async fn run(
+                    connection: &mut Self::Connection,
+                    query: Query<Self>,
+                    is_kept: bool,
+                ) -> sqlx::Result<SqlReply> {
                     let (mut results, mut reply) =
-                        (connection.fetch_many(query), SqlReply::default());
+                        (connection.fetch_many(query.persistent(is_kept)), SqlReply::default());
                     while let Some(result) = results.try_next().await? {
                         match result {
                             Either::Left(end) => reply.changed += end.rows_affected(),

@@ -8,14 +8,13 @@ use sqlx::mysql::{MySqlDatabaseError, MySqlTransactionManager};
 use sqlx::{Executor, MySql, MySqlConnection, Row as _, SqlStr};
 use sqlx_core::transaction::TransactionManager;
 
-use super::dialect::{
-    Commits, Dialect, HEAD_LENGTH, MOST_IN_A_BATCH, Statements, completed_expiry, settled,
-};
+use super::dialect::{Commits, Dialect, HEAD_LENGTH, Statements, expiry, settled};
 use super::driver::{Arg, Halt, Query, SqlDriver, SqlReply, StoredRow, driver, statement};
 use super::failure::Fault;
 use super::store::sql_store;
 use super::table::TableName;
 use super::transaction::{CommitHalt, ENDED_BY_HAND, HeldRow, Transacting, Undone};
+use crate::RecordId;
 use crate::store::Write;
 
 sql_store! {
@@ -57,7 +56,6 @@ impl Dialect for MySql {
         let left = format!("expires_at - {NOW}");
         let read = format!("SELECT value, {left} FROM `{table}` WHERE id = ?");
         let by_id = format!("FROM `{table}` FORCE INDEX (PRIMARY) WHERE id >= ?");
-        let insert = format!("INSERT INTO `{table}` (id, value, expires_at)");
         // `UPDATE` has no `NOWAIT`, so it joins a query that has. `LIMIT` keeps the two apart.
         // With a subquery in place of the join, MariaDB scans and locks the whole table.
         let update = |condition: &str| {
@@ -69,24 +67,6 @@ impl Dialect for MySql {
                  SET record.value = ?, record.expires_at = {NOW} + ?"
             ))
         };
-        // A racing duplicate must not wait for the winner's transaction. MariaDB can be told so.
-        // On MySQL only a read can, so one goes first and adds nothing to the expiry.
-        let row = format!(
-            "(?, ?, {NOW} + ? + 0 * (/*M! LENGTH(?) */ /*!80001 SELECT COUNT(*) \
-             FROM (SELECT 1 FROM `{table}` WHERE id = ? LIMIT 1 FOR SHARE NOWAIT) AS winner */))"
-        );
-        let insert_rows = |count: usize| {
-            let rows = vec![row.as_str(); count].join(", ");
-            statement(format!(
-                "/*M! SET STATEMENT innodb_lock_wait_timeout = 0 FOR */ {insert} VALUES {rows}"
-            ))
-        };
-        let read_rows = |count: usize| {
-            let ids = vec!["?"; count].join(", ");
-            statement(format!(
-                "SELECT id, value, {left} FROM `{table}` FORCE INDEX (PRIMARY) WHERE id IN ({ids})"
-            ))
-        };
         // A handler that has turned autocommit on has committed, and is in no transaction.
         let replace = statement(format!(
             "UPDATE `{table}` SET value = ?, expires_at = {NOW} + ? \
@@ -95,10 +75,9 @@ impl Dialect for MySql {
         Statements {
             read_unlocked: Some(statement(format!("{read} FOR UPDATE SKIP LOCKED"))),
             read: statement(read),
-            insert: insert_rows(1),
-            insert_several: (1..=MOST_IN_A_BATCH).map(insert_rows).collect(),
-            read_several: (1..=MOST_IN_A_BATCH).map(read_rows).collect(),
-            insert_nothing: statement(format!("{insert} SELECT '', '', 0 FROM DUAL WHERE FALSE")),
+            insert_nothing: statement(format!(
+                "INSERT INTO `{table}` (id, value, expires_at) SELECT '', '', 0 FROM DUAL WHERE FALSE"
+            )),
             revive: update(&format!("expires_at <= {NOW}")),
             swap: update(&format!("value = ? AND expires_at > {NOW}")),
             // Without a column from outside the index, MariaDB misses the lock and then waits.
@@ -118,10 +97,38 @@ impl Dialect for MySql {
         }
     }
 
+    /// The last id is repeated up to a power of two, so that few statements have to be prepared.
+    fn read(table: &TableName, ids: &[RecordId]) -> Query<Self> {
+        let padded = ids.iter().chain(ids.last().into_iter().cycle());
+        let args = Vec::from_iter(padded.take(ids.len().next_power_of_two()).map(Arg::id));
+        let list = vec!["?"; args.len()].join(", ");
+        let sql = format!(
+            "SELECT id, value, expires_at - {NOW} FROM `{table}` FORCE INDEX (PRIMARY) \
+             WHERE id IN ({list})"
+        );
+        Self::bind(&statement(sql), &args)
+    }
+
+    /// A racing duplicate must not wait for the winner's transaction. MariaDB can be told so. On
+    /// MySQL only a read can, so one goes first and adds nothing to the expiry.
+    fn insert(table: &TableName, writes: &[Write], _: &[RecordId]) -> Query<Self> {
+        let row = format!(
+            "(?, ?, {NOW} + ? + 0 * (/*M! LENGTH(?) */ /*!80001 SELECT COUNT(*) \
+             FROM (SELECT 1 FROM `{table}` WHERE id = ? LIMIT 1 FOR SHARE NOWAIT) AS winner */))"
+        );
+        let sql = format!(
+            "/*M! SET STATEMENT innodb_lock_wait_timeout = 0 FOR */ \
+             INSERT INTO `{table}` (id, value, expires_at) VALUES {}",
+            vec![row.as_str(); writes.len()].join(", ")
+        );
+        let args = writes.iter().map(Arg::of).flat_map(|[id, value, ttl]| [id, value, ttl, id]);
+        Self::bind(&statement(sql), &Vec::from_iter(args))
+    }
+
     /// The first row only makes sure that there is a record, so that the second always gets to check
     /// it. An `UPDATE` could do that only with a join, which costs MariaDB a temporary table on disk.
     /// An overflow is an error in every `sql_mode`, and its message quotes the expression.
-    fn completion(table: &TableName, ttl: i64) -> String {
+    fn completion(table: &TableName, ttl: i64, slack: u64) -> String {
         let check = format!(
             "~0 + LENGTH('tower-once: not in a transaction, or this run has no claim here') \
              * ((LEFT(value, {HEAD_LENGTH}) = ? {IN_TRANSACTION}) IS NOT TRUE) > 0"
@@ -131,7 +138,7 @@ impl Dialect for MySql {
              ON DUPLICATE KEY UPDATE \
              expires_at = IF(VALUES(expires_at), IF({check}, {}, 0), expires_at), \
              value = IF(VALUES(expires_at), ?, value)",
-            completed_expiry("expires_at", NOW, ttl)
+            expiry("expires_at", &format!("{NOW} + {ttl}"), slack)
         )
     }
 
@@ -168,11 +175,6 @@ impl Dialect for MySql {
         }
     }
 
-    fn insert_args(write: &Write) -> Vec<Arg<'_>> {
-        let [id, value, ttl] = Arg::of(write);
-        vec![id, value, ttl, id]
-    }
-
     async fn reset(connection: &mut MySqlConnection) -> sqlx::Result<Commits> {
         let rows = connection.fetch_all(RESET).await?;
         Ok(match rows.first().map(|row| row.try_get(0)).transpose()? {
@@ -184,10 +186,11 @@ impl Dialect for MySql {
     /// Autocommit is off, so it is turned on for this one statement.
     async fn run_and_commit(
         connection: &mut MySqlConnection,
-        query: Query<'_>,
+        query: Query<Self>,
+        is_kept: bool,
     ) -> sqlx::Result<SqlReply> {
         Self::script(connection, SqlStr::from_static("SET autocommit = 1")).await?;
-        let result = Self::run(connection, query).await;
+        let result = Self::run(connection, query, is_kept).await;
         if let Ok(_) | Err(sqlx::Error::Database(_)) = result {
             Self::script(connection, SqlStr::from_static("SET autocommit = 0")).await?;
         }

@@ -1,21 +1,27 @@
 //! How the user's pool is shared between transactions and short statements.
+//!
+//! A connection from the pool costs three round trips: the pool tests it twice, and the store resets
+//! it. So one that has run a short statement goes straight to the store's next call, if there is one.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, OnceLock};
 
 use sqlx::pool::PoolConnection;
 use sqlx::{Pool, SqlStr};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use super::acquire::{Acquirer, finish};
+use super::acquire::Acquirer;
 use super::dialect::{Commits, Dialect};
 use super::driver::{Arg, Query, SqlReply};
 use super::failure::Fault;
 use crate::RecordId;
 use crate::store::{StoreError, StoreErrorKind};
 use crate::sync::Mutex;
+
+/// After this many statements a connection goes back to the pool, where others may be waiting.
+const MOST_IN_A_ROW: usize = 32;
 
 pub(super) struct SharedPool<D: Dialect> {
     pool: Pool<D>,
@@ -29,10 +35,16 @@ pub(super) struct SharedPool<D: Dialect> {
     writer: Option<Arc<Semaphore>>,
     /// How many transactions of this process are open, or waiting to begin, on each record.
     open: Mutex<HashMap<RecordId, usize>>,
-    /// Connections on their way from a claim to its transaction.
-    handed_on: Mutex<Vec<Borrowed<D>>>,
+    relay: Mutex<Relay<D>>,
     /// What the first connection answered to [`Dialect::keeps_statements`].
-    keeps_statements: Arc<OnceLock<bool>>,
+    keeps_statements: OnceLock<bool>,
+}
+
+/// Where connections pass from one call to the next.
+struct Relay<D: Dialect> {
+    /// Each stays for a moment, since a handler often makes its next call at once.
+    spare: Vec<Borrowed<D>>,
+    waiting: VecDeque<oneshot::Sender<Borrowed<D>>>,
 }
 
 impl<D: Dialect> SharedPool<D> {
@@ -47,8 +59,8 @@ impl<D: Dialect> SharedPool<D> {
             max_transactions: transactions,
             writer: D::IS_EMBEDDED.then(|| Arc::new(Semaphore::new(1))),
             open: Mutex::default(),
-            handed_on: Mutex::default(),
-            keeps_statements: Arc::default(),
+            relay: Mutex::new(Relay { spare: Vec::new(), waiting: VecDeque::new() }),
+            keeps_statements: OnceLock::new(),
         }
     }
 
@@ -57,72 +69,100 @@ impl<D: Dialect> SharedPool<D> {
     }
 
     /// A connection for short statements, with no transaction open.
-    pub(super) async fn reader(&self) -> Result<Borrowed<D>, StoreError> {
-        match self.take_handed_on() {
-            Some(connection) => Ok(connection),
-            None => self.borrow().await.map_err(unreachable::<D>),
-        }
-    }
-
-    /// A connection on which to begin a transaction. To save a round trip it may not have been
-    /// reset, since the statement that begins the transaction does that.
-    pub(super) async fn for_transaction(&self) -> Result<Borrowed<D>, StoreError> {
-        let (false, Some(&keeps_statements)) = (D::IS_EMBEDDED, self.keeps_statements.get()) else {
-            return self.writer().await;
-        };
-        if let Some(connection) = self.take_handed_on() {
-            return Ok(connection);
-        }
-        let connection = self.acquirer.acquire(&self.pool).await.map_err(unreachable::<D>)?;
-        Ok(Borrowed::new(connection, keeps_statements))
-    }
-
-    fn take_handed_on(&self) -> Option<Borrowed<D>> {
-        let mut connection = self.handed_on.lock().pop()?;
-        connection.taint();
-        Some(connection)
-    }
-
-    async fn borrow(&self) -> sqlx::Result<Borrowed<D>> {
-        let mut borrowed = Borrowed::new(self.acquirer.acquire(&self.pool).await?, false);
-        let known = Arc::clone(&self.keeps_statements);
-        let mut borrowed = finish(async move {
-            borrowed.reset().await?;
-            if known.get().is_none() {
-                let keeps_statements = D::keeps_statements(&mut borrowed).await?;
-                known.get_or_init(|| keeps_statements);
+    pub(super) async fn reader(self: &Arc<Self>) -> Result<Borrowed<D>, StoreError> {
+        let mut passed = {
+            let mut relay = self.relay.lock();
+            if let Some(connection) = relay.spare.pop() {
+                return Ok(connection.in_use());
             }
-            borrowed.keeps_statements = known.get() == Some(&true);
-            // If the caller has left, the connection goes back to the pool.
-            borrowed.is_reusable = true;
-            Ok::<_, sqlx::Error>(borrowed)
-        })
-        .await?;
-        borrowed.is_reusable = D::IS_EMBEDDED;
-        Ok(borrowed)
+            while relay.waiting.pop_front_if(|call| call.is_closed()).is_some() {}
+            let (sender, passed) = oneshot::channel();
+            relay.waiting.push_back(sender);
+            passed
+        };
+        loop {
+            tokio::select! {
+                biased;
+                passed = &mut passed => {
+                    let passed = passed.map_err(|_| sqlx::Error::PoolClosed);
+                    return passed.map(Borrowed::in_use).map_err(unreachable::<D>);
+                }
+                borrowed = self.acquirer.run(Arc::clone(self).borrow()) => {
+                    borrowed.map_err(unreachable::<D>)?;
+                }
+            }
+        }
     }
 
-    pub(super) async fn writer(&self) -> Result<Borrowed<D>, StoreError> {
+    pub(super) async fn writer(self: &Arc<Self>) -> Result<Borrowed<D>, StoreError> {
         let writer = match &self.writer {
             Some(queue) => Arc::clone(queue).acquire_owned().await.ok(),
             None => None,
         };
         let mut borrowed = self.reader().await?;
-        borrowed._writer = writer;
+        borrowed.writer = writer;
         Ok(borrowed)
     }
 
-    /// Gives a connection back, unless the store needs one again before this task next waits.
-    ///
-    /// Most handlers begin their transaction straight after the claim. That saves the two round
-    /// trips in which the pool tests a connection, and a second wait in the pool's queue.
-    pub(super) fn hand_on(self: &Arc<Self>, mut connection: Borrowed<D>) {
-        connection.is_reusable = true;
-        if !D::IS_EMBEDDED {
-            self.handed_on.lock().push(connection);
-            let leftover = Leftover(Arc::clone(self));
-            tokio::spawn(async move { drop(leftover) });
+    /// A connection on which to begin a transaction. To save a round trip it may not have been
+    /// reset, since the statement that begins the transaction does that.
+    pub(super) async fn for_transaction(self: &Arc<Self>) -> Result<Borrowed<D>, StoreError> {
+        let (false, Some(&keeps_statements)) = (D::IS_EMBEDDED, self.keeps_statements.get()) else {
+            return self.writer().await;
+        };
+        if let Some(connection) = self.relay.lock().spare.pop() {
+            return Ok(connection.in_use());
         }
+        let connection = self.acquirer.run(self.pool.acquire()).await.map_err(unreachable::<D>)?;
+        Ok(Borrowed::new(connection, keeps_statements))
+    }
+
+    /// Takes a connection from the pool for whichever call has waited longest.
+    async fn borrow(self: Arc<Self>) -> sqlx::Result<()> {
+        let mut borrowed = Borrowed::new(self.pool.acquire().await?, false);
+        borrowed.reset().await?;
+        borrowed.keeps_statements = match self.keeps_statements.get() {
+            Some(known) => *known,
+            None => {
+                let found = D::keeps_statements(&mut borrowed).await?;
+                *self.keeps_statements.get_or_init(|| found)
+            }
+        };
+        self.pass_on(borrowed);
+        Ok(())
+    }
+
+    /// Takes a connection back after short statements. It is closed unless the server has answered.
+    /// One to a server that takes no writes is closed too, so that its successor finds the new primary.
+    pub(super) fn give_back<T>(
+        self: &Arc<Self>,
+        connection: Borrowed<D>,
+        result: &sqlx::Result<T>,
+    ) {
+        match result {
+            Ok(_) if !connection.is_due_back() => self.pass_on(connection),
+            Err(sqlx::Error::Database(error)) if D::fault(&**error) == Fault::ReadOnly => {}
+            Ok(_) | Err(sqlx::Error::Database(_)) => connection.give_back(),
+            Err(_) => {}
+        }
+    }
+
+    fn pass_on(self: &Arc<Self>, mut connection: Borrowed<D>) {
+        (connection.is_reusable, connection.writer) = (true, None);
+        let mut relay = self.relay.lock();
+        while let Some(call) = relay.waiting.pop_front() {
+            match call.send(connection) {
+                Ok(()) => return,
+                Err(unsent) => connection = unsent,
+            }
+        }
+        relay.spare.push(connection);
+        drop(relay);
+        let leftover = Leftover(Arc::clone(self));
+        tokio::spawn(async move {
+            tokio::task::yield_now().await;
+            drop(leftover);
+        });
     }
 
     /// Counts a transaction on `id` as open, until the result is dropped.
@@ -141,12 +181,12 @@ fn unreachable<D: Dialect>(error: sqlx::Error) -> StoreError {
     StoreError::with_source(StoreErrorKind::Refused, message, error)
 }
 
-/// Gives back one connection that was handed on, even if its task is never run.
+/// Gives back one spare connection, even if its task is never run.
 struct Leftover<D: Dialect>(Arc<SharedPool<D>>);
 
 impl<D: Dialect> Drop for Leftover<D> {
     fn drop(&mut self) {
-        let connection = self.0.handed_on.lock().pop();
+        let connection = self.0.relay.lock().spare.pop();
         drop(connection);
     }
 }
@@ -176,14 +216,21 @@ pub(super) struct Borrowed<D: Dialect> {
     keeps_statements: bool,
     commits: Commits,
     is_reusable: bool,
-    _writer: Option<OwnedSemaphorePermit>,
+    statements: usize,
+    writer: Option<OwnedSemaphorePermit>,
 }
 
 impl<D: Dialect> Borrowed<D> {
     fn new(connection: PoolConnection<D>, keeps_statements: bool) -> Self {
+        let (commits, writer) = (Commits::Explicitly, None);
+        Self { connection, keeps_statements, commits, is_reusable: false, statements: 0, writer }
+            .in_use()
+    }
+
+    fn in_use(mut self) -> Self {
         // An embedded database is left in order by a dropped call, and may live in its connection.
-        let (commits, is_reusable) = (Commits::Explicitly, D::IS_EMBEDDED);
-        Self { connection, keeps_statements, commits, is_reusable, _writer: None }
+        self.is_reusable = D::IS_EMBEDDED;
+        self
     }
 
     /// Makes the connection fit for [`run`](Self::run), whatever state it is in.
@@ -195,20 +242,29 @@ impl<D: Dialect> Borrowed<D> {
 
     /// Runs one statement, and commits it.
     pub(super) async fn run(&mut self, sql: &SqlStr, args: &[Arg<'_>]) -> sqlx::Result<SqlReply> {
-        self.run_query(Query { sql, args, is_kept: self.keeps_statements }).await
+        self.run_query(D::bind(sql, args)).await
+    }
+
+    pub(super) async fn run_query(&mut self, query: Query<D>) -> sqlx::Result<SqlReply> {
+        self.commit(query, self.keeps_statements).await
     }
 
     /// As [`run`](Self::run), for a statement that is not worth keeping prepared.
     pub(super) async fn run_once(&mut self, sql: &SqlStr) -> sqlx::Result<SqlReply> {
-        self.run_query(Query { sql, args: &[], is_kept: false }).await
+        self.commit(D::bind(sql, &[]), false).await
     }
 
-    async fn run_query(&mut self, query: Query<'_>) -> sqlx::Result<SqlReply> {
+    async fn commit(&mut self, query: Query<D>, is_kept: bool) -> sqlx::Result<SqlReply> {
+        self.statements += 1;
         if self.commits == Commits::Automatically && self.keeps_statements {
-            D::run(&mut self.connection, query).await
+            D::run(&mut self.connection, query, is_kept).await
         } else {
-            D::run_and_commit(&mut self.connection, query).await
+            D::run_and_commit(&mut self.connection, query, is_kept).await
         }
+    }
+
+    pub(super) fn is_due_back(&self) -> bool {
+        self.statements >= MOST_IN_A_ROW
     }
 
     pub(super) fn keeps_statements(&self) -> bool {
@@ -216,23 +272,6 @@ impl<D: Dialect> Borrowed<D> {
     }
 
     pub(super) fn give_back(mut self) {
-        self.is_reusable = true;
-    }
-
-    /// Gives the connection back if the server has answered, even with an error. One to a server
-    /// that takes no writes is closed, so that its successor finds the new primary.
-    pub(super) fn give_back_after<T>(self, result: &sqlx::Result<T>) {
-        match result {
-            Ok(_) => self.give_back(),
-            Err(sqlx::Error::Database(error)) if D::fault(&**error) != Fault::ReadOnly => {
-                self.give_back();
-            }
-            Err(_) => {}
-        }
-    }
-
-    /// Lets the pool have the connection if it is dropped before its next use.
-    pub(super) fn untaint(&mut self) {
         self.is_reusable = true;
     }
 

@@ -5,14 +5,13 @@ use sqlx::postgres::PgTransactionManager;
 use sqlx::{Connection, Executor, PgConnection, Postgres, Row as _, SqlStr};
 use sqlx_core::transaction::TransactionManager;
 
-use super::dialect::{
-    Commits, Dialect, HEAD_LENGTH, MOST_IN_A_BATCH, Statements, completed_expiry, settled,
-};
-use super::driver::{Arg, Query, SqlDriver, SqlReply, driver, statement};
+use super::dialect::{Commits, Dialect, HEAD_LENGTH, Statements, expiry, settled};
+use super::driver::{Query, SqlDriver, SqlReply, driver, statement, ttl};
 use super::failure::Fault;
 use super::store::sql_store;
 use super::table::TableName;
 use super::transaction::{CommitHalt, ENDED_BY_HAND, HeldRow, Transacting, Undone};
+use crate::RecordId;
 use crate::store::Write;
 
 sql_store! {
@@ -73,8 +72,7 @@ impl Dialect for Postgres {
 
     fn statements(table: &TableName) -> Statements {
         let left = format!("expires_at - {NOW}");
-        let read = |id: &str| by_id(table, &format!("value, {left}"), id);
-        let insert = format!(r#"INSERT INTO "{table}" (id, value, expires_at)"#);
+        let read = by_id(table, &format!("value, {left}"), "$1");
         let update = |condition: &str, value: &str, ttl: &str| {
             let row = format!(
                 "SELECT id, {value}, {NOW} + {ttl}
@@ -86,43 +84,11 @@ impl Dialect for Postgres {
                 "{upsert} SET value = excluded.value, expires_at = excluded.expires_at"
             ))
         };
-        let insert_rows = |count: usize| {
-            let row = |at| format!("(${}, ${}, ${}, ${})", at + 1, at + 2, at + 3, at + 4);
-            let rows = Vec::from_iter((0..count * 4).step_by(4).map(row)).join(", ");
-            statement(format!(
-                "WITH claim AS (
-                    SELECT id, value, ttl, is_claim, held, millis_left
-                    FROM (VALUES {rows}) AS claim (id, value, ttl, is_claim)
-                    LEFT JOIN LATERAL ({}) AS present (held, millis_left) ON true
-                ), inserted AS (
-                    {insert} SELECT id, value, {NOW} + ttl FROM claim
-                    WHERE held IS NULL AND is_claim = 1 AND {NEVER_QUEUE} ON CONFLICT DO NOTHING
-                    RETURNING id, {NO_SYNC})
-                SELECT id, held, millis_left FROM claim WHERE held IS NOT NULL
-                UNION ALL SELECT id, NULL, 0 FROM inserted",
-                read("claim.id")
-            ))
-        };
-        let read_rows = |count: usize| {
-            let ids = Vec::from_iter((1..=count).map(|at| format!("(${at})"))).join(", ");
-            let read = read("wanted.id");
-            statement(format!(
-                "SELECT * FROM (VALUES {ids}) AS wanted (id), LATERAL ({read}) AS present"
-            ))
-        };
-        let read = read("$1");
         Statements {
             read_unlocked: Some(statement(format!("{read} FOR UPDATE OF stored SKIP LOCKED"))),
-            insert: statement(format!(
-                "WITH present AS ({read}), inserted AS (
-                    {insert} SELECT $1, $2, {NOW} + $3 WHERE NOT EXISTS (SELECT FROM present)
-                        AND {NEVER_QUEUE} ON CONFLICT DO NOTHING
-                    RETURNING CASE $4 WHEN 1 THEN {NO_SYNC} END)
-                SELECT * FROM present UNION ALL SELECT NULL, 0 FROM inserted"
+            insert_nothing: statement(format!(
+                r#"INSERT INTO "{table}" (id, value, expires_at) SELECT NULL, NULL, 0 WHERE false"#
             )),
-            insert_several: (1..=MOST_IN_A_BATCH).map(insert_rows).collect(),
-            read_several: (1..=MOST_IN_A_BATCH).map(read_rows).collect(),
-            insert_nothing: statement(format!("{insert} SELECT NULL, NULL, 0 WHERE false")),
             read: statement(read),
             revive: update(&format!("expires_at <= {NOW}"), "$2", "$3"),
             swap: update(&format!("value = $2 AND expires_at > {NOW}"), "$3", "$4"),
@@ -147,9 +113,41 @@ impl Dialect for Postgres {
         }
     }
 
+    /// Each array is in a subquery, where the planner cannot see its length. Otherwise it would plan
+    /// the statement again for every short one.
+    fn read(table: &TableName, ids: &[RecordId]) -> Query<Self> {
+        let read = by_id(table, &format!("value, expires_at - {NOW}"), "wanted.id");
+        let sql = format!(
+            "SELECT * FROM unnest((SELECT $1)) AS wanted (id), LATERAL ({read}) AS present"
+        );
+        sqlx::query(statement(sql)).bind(Vec::from_iter(ids.iter().map(RecordId::as_bytes)))
+    }
+
+    /// The ids of `reads` come last, where the other arrays have run out.
+    fn insert(table: &TableName, writes: &[Write], reads: &[RecordId]) -> Query<Self> {
+        let read = by_id(table, &format!("value, expires_at - {NOW}"), "wanted.id");
+        let sql = format!(
+            r#"WITH found AS (
+                SELECT * FROM unnest((SELECT $1), (SELECT $2), (SELECT $3)) AS wanted (id, new, ttl)
+                LEFT JOIN LATERAL ({read}) AS present (held, millis_left) ON true
+            ), inserted AS (
+                INSERT INTO "{table}" (id, value, expires_at) SELECT id, new, {NOW} + ttl FROM found
+                WHERE held IS NULL AND new IS NOT NULL AND {NEVER_QUEUE} ON CONFLICT DO NOTHING
+                RETURNING id, CASE WHEN $4 THEN {NO_SYNC} END)
+            SELECT id, held, millis_left FROM found WHERE held IS NOT NULL
+            UNION ALL SELECT id, NULL, 0 FROM inserted"#
+        );
+        let ids = writes.iter().map(|write| &write.id).chain(reads);
+        sqlx::query(statement(sql))
+            .bind(Vec::from_iter(ids.map(RecordId::as_bytes)))
+            .bind(Vec::from_iter(writes.iter().map(|write| &write.value[..])))
+            .bind(Vec::from_iter(writes.iter().map(ttl)))
+            .bind(writes.iter().all(Write::is_provisional))
+    }
+
     /// An empty value marks a row that was absent or held something else. The failed cast then
     /// undoes the write, and its message quotes the reason.
-    fn completion(table: &TableName, ttl: i64) -> String {
+    fn completion(table: &TableName, ttl: i64, slack: u64) -> String {
         format!(
             "{} SET expires_at = {},
                 value = CASE WHEN record.id = $2 AND substr(record.value, 1, {HEAD_LENGTH}) = $3
@@ -158,8 +156,8 @@ impl Dialect for Postgres {
                 WHEN length(value) = 0 THEN 'tower-once: this run has no claim in this database'
                 WHEN {STANDS_ALONE} THEN 'tower-once: run this statement inside the transaction'
                 ELSE '1' END AS int)",
-            upsert(table, "VALUES ($1, '', 0)"),
-            completed_expiry("record.expires_at", NOW, ttl)
+            upsert(table, &format!("VALUES ($1, '', {NOW} + {ttl})")),
+            expiry("record.expires_at", "excluded.expires_at", slack)
         )
     }
 
@@ -177,11 +175,6 @@ impl Dialect for Postgres {
             [b'2', b'2' | b'3', ..] | [b'4', b'2', ..] => Fault::Rejected,
             _ => Fault::Unknown,
         }
-    }
-
-    fn insert_args(write: &Write) -> Vec<Arg<'_>> {
-        let [id, value, ttl] = Arg::of(write);
-        vec![id, value, ttl, Arg::Int(write.is_provisional().into())]
     }
 
     /// sqlx gives the statements of every connection the same names. Behind a pooler that does not
@@ -217,10 +210,11 @@ impl Dialect for Postgres {
     /// in the next, and only a transaction keeps the pooler from changing the server in between.
     async fn run_and_commit(
         connection: &mut PgConnection,
-        query: Query<'_>,
+        query: Query<Self>,
+        is_kept: bool,
     ) -> sqlx::Result<SqlReply> {
         let mut transaction = connection.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED").await?;
-        let reply = Self::run(&mut transaction, query).await?;
+        let reply = Self::run(&mut transaction, query, is_kept).await?;
         transaction.commit().await?;
         Ok(reply)
     }
@@ -239,7 +233,9 @@ const NAME_IN_USE: &str = "42P05";
 /// Takes the role and the path that the transaction began with, since the handler's may not reach
 /// the table. They were noted for that transaction alone, so in any other this gives no row.
 const LEAVE_THE_HANDLERS_ROLE: SqlStr = SqlStr::from_static(
-    "SELECT WHERE CASE WHEN current_setting('tower_once.role', true) <> '' THEN concat(
+    "SELECT WHERE CASE WHEN current_setting('tower_once.role', true) = current_setting('role')
+        AND current_setting('tower_once.path', true) = current_setting('search_path') THEN true
+    WHEN current_setting('tower_once.role', true) <> '' THEN concat(
         set_config('tower_once.handler_role', current_setting('role'), true),
         set_config('tower_once.handler_path', current_setting('search_path'), true),
         set_config('role', current_setting('tower_once.role'), true),
@@ -259,21 +255,21 @@ fn mark(table: &TableName) -> SqlStr {
     )
 }
 
-/// Writes the response, and takes the handler's role and path again.
+/// Writes the response, and takes the handler's role and path again if it had any of its own.
 fn complete(table: &TableName) -> SqlStr {
     replace_and_set(
         table,
-        "set_config('role', current_setting('tower_once.handler_role'), true),
-        set_config('search_path', current_setting('tower_once.handler_path'), true)",
+        "CASE WHEN current_setting('tower_once.handler_role', true) <> '' THEN concat(
+            set_config('role', current_setting('tower_once.handler_role'), true),
+            set_config('search_path', current_setting('tower_once.handler_path'), true)) END",
     )
 }
 
-/// If the row was absent, it inserts an empty value and counts no row, so the caller rolls back.
+/// If the row was absent, it inserts an empty value and gives an empty id, so the caller rolls back.
 fn replace_and_set(table: &TableName, settings: &str) -> SqlStr {
     statement(format!(
-        "WITH written AS ({} SET value = $1, expires_at = {NOW} + $2 WHERE record.value = $4
-            RETURNING id, length(value) > 0 AS was_there, concat({settings}))
-        SELECT id FROM written WHERE was_there",
+        "{} SET value = $1, expires_at = {NOW} + $2 WHERE record.value = $4
+        RETURNING CASE WHEN concat({settings}) IS NOT NULL AND value <> '' THEN id ELSE '' END",
         upsert(table, "VALUES ($3, '', 0)")
     ))
 }
@@ -303,11 +299,10 @@ impl Transacting for Postgres {
         held: &HeldRow,
         done: &Write,
     ) -> Result<(), CommitHalt> {
-        let is_kept = held.keeps_statements;
-        let leave = Query { sql: &LEAVE_THE_HANDLERS_ROLE, args: &[], is_kept };
+        let leave = sqlx::query(LEAVE_THE_HANDLERS_ROLE);
         // Behind a pooler, `leave` can meet another's statement if the transaction has ended. So no
         // failure here is trusted until the rollback has found the savepoint.
-        if Self::run(connection, leave).await?.rows.is_empty()
+        if Self::run(connection, leave, held.keeps_statements).await?.rows.is_empty()
             || !held.complete::<Self>(connection, done).await?
         {
             return Err(CommitHalt::Unchecked(None));

@@ -44,7 +44,7 @@ impl<D: Dialect> Purge<D> {
         {
             result = connection.run_once(&delete).await;
         }
-        connection.give_back_after(&result);
+        self.pool.give_back(connection, &result);
         Ok(D::unless_conflict(&self.table, result)?.map_or(0, |reply| reply.changed))
     }
 }

@@ -3,6 +3,7 @@
 //! No statement here queues on a row lock. A write gives up on a locked row, and is tried again after
 //! a pause without a connection, so duplicates of a slow transaction cannot drain the pool.
 
+use std::slice;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,15 +12,17 @@ use sqlx::SqlStr;
 use tokio::time::{Instant, sleep};
 
 use super::acquire::finish;
-use super::batch::{Batched, Batcher, LONGEST_VALUE};
-use super::dialect::{Dialect, Statements};
-use super::driver::{Arg, StoredRow};
+use super::batch::{self, Batched, Batcher, LONGEST_VALUE};
+use super::dialect::{Dialect, HEAD_LENGTH, Statements};
+use super::driver::{Arg, Query, SqlReply, StoredRow, ttl};
 use super::pool::{Borrowed, SharedPool};
 use super::purge::Purge;
 use super::scan::{PageSizer, examine};
 use super::table::TableName;
 use crate::RecordId;
-use crate::store::{Entry, Page, Scan, StoreError, StoreErrorKind, Write, Written};
+use crate::store::transaction::CompletionStatement;
+use crate::store::{Entry, Page, Scan, StoreError, StoreErrorKind, Write, Written, millis};
+use crate::sync::Mutex;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(64);
@@ -29,25 +32,21 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub(super) struct SqlRecords<D: Dialect> {
     pub(super) pool: Arc<SharedPool<D>>,
     pub(super) table: TableName,
-    pub(super) sql: Arc<Statements>,
+    pub(super) sql: Statements,
     purge: Arc<Purge<D>>,
     pub(super) batcher: Arc<Batcher<D>>,
     scanner: PageSizer,
-}
-
-enum InsertResult {
-    Applied,
-    Present(StoredRow),
-    /// Another's insert came between the read and the write.
-    Raced,
+    /// The last completion's time to live, slack and text, which the next one nearly always shares.
+    last_completion: Mutex<Option<(i64, u64, Arc<str>)>>,
 }
 
 impl<D: Dialect> SqlRecords<D> {
     pub(super) fn new(pool: Arc<SharedPool<D>>, table: TableName) -> Arc<Self> {
-        let sql = Arc::new(D::statements(&table));
-        let batcher = Batcher::new(Arc::clone(&pool), table.clone(), Arc::clone(&sql));
+        let sql = D::statements(&table);
+        let batcher = Batcher::new(Arc::clone(&pool), table.clone());
         let purge = Purge::new(Arc::clone(&pool), table.clone(), sql.purge.clone());
-        Arc::new(Self { pool, table, sql, purge, batcher, scanner: PageSizer::new() })
+        let (scanner, last_completion) = (PageSizer::new(), Mutex::default());
+        Arc::new(Self { pool, table, sql, purge, batcher, scanner, last_completion })
     }
 
     pub(super) async fn insert(self: &Arc<Self>, write: Write) -> Result<Written, StoreError> {
@@ -76,11 +75,7 @@ impl<D: Dialect> SqlRecords<D> {
                 let (this, write) = (Arc::clone(self), write.clone());
                 let result = finish(async move {
                     let result = this.insert_or_revive(&mut connection, &write).await;
-                    if write.is_provisional() && matches!(result, Ok(Some(Written::Applied))) {
-                        this.pool.hand_on(connection);
-                    } else {
-                        connection.give_back_after(&result);
-                    }
+                    this.pool.give_back(connection, &result);
                     result
                 })
                 .await;
@@ -98,43 +93,22 @@ impl<D: Dialect> SqlRecords<D> {
         connection: &mut Borrowed<D>,
         write: &Write,
     ) -> sqlx::Result<Option<Written>> {
-        let row = match self.insert_row(connection, write).await? {
-            InsertResult::Applied => return Ok(Some(Written::Applied)),
-            InsertResult::Raced => return Ok(None),
-            InsertResult::Present(row) => row,
-        };
+        let mut rows = Vec::new();
+        if !D::INSERT_READS {
+            rows = batch::read(connection, &self.table, &[write.id]).await?;
+        }
+        if rows.is_empty() {
+            rows = batch::insert(connection, &self.table, slice::from_ref(write), &[]).await?;
+        }
+        let Some(row) = rows.pop() else { return Ok(None) };
+        if row.value.is_none() {
+            return Ok(Some(Written::Applied));
+        }
         if let Some(entry) = row.live() {
             return Ok(Some(Written::Found(entry.value)));
         }
         let revived = connection.run(&self.sql.revive, &Arg::of(write)).await?;
         Ok((revived.changed > 0).then_some(Written::Applied))
-    }
-
-    /// Adds the row unless there is one, live or expired.
-    async fn insert_row(
-        &self,
-        connection: &mut Borrowed<D>,
-        write: &Write,
-    ) -> sqlx::Result<InsertResult> {
-        let args = D::insert_args(write);
-        if D::INSERT_READS {
-            return Ok(match connection.run(&self.sql.insert, &args).await?.rows.pop() {
-                Some(StoredRow { value: None, .. }) => InsertResult::Applied,
-                Some(row) => InsertResult::Present(row),
-                // The winner's row is newer than this statement's snapshot.
-                None => InsertResult::Raced,
-            });
-        }
-        if let Some(row) = connection.run(&self.sql.read, &[Arg::id(&write.id)]).await?.rows.pop() {
-            return Ok(InsertResult::Present(row));
-        }
-        match connection.run(&self.sql.insert, &args).await {
-            Ok(_) => Ok(InsertResult::Applied),
-            Err(sqlx::Error::Database(error)) if error.is_unique_violation() => {
-                Ok(InsertResult::Raced)
-            }
-            Err(error) => Err(error),
-        }
     }
 
     pub(super) async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
@@ -155,13 +129,8 @@ impl<D: Dialect> SqlRecords<D> {
     ) -> Result<Option<StoredRow>, StoreError> {
         let mut backoff = Backoff::default();
         loop {
-            let (mut connection, sql) = (self.pool.reader().await?, sql.clone());
-            let result = finish(async move {
-                let result = connection.run(&sql, &[Arg::id(&id)]).await;
-                connection.give_back_after(&result);
-                result
-            })
-            .await;
+            let query = D::bind(sql, &[Arg::id(&id)]);
+            let result = self.run(self.pool.reader().await?, query).await;
             match D::unless_conflict(&self.table, result)? {
                 Some(mut reply) => return Ok(reply.rows.pop()),
                 None => backoff.pause().await?,
@@ -173,18 +142,12 @@ impl<D: Dialect> SqlRecords<D> {
         let mut backoff = Backoff::default();
         loop {
             if !self.pool.is_open(write.id) {
-                let mut connection = self.pool.writer().await?;
-                let (sql, expected, write) =
-                    (self.sql.swap.clone(), expected.clone(), write.clone());
-                let result = finish(async move {
-                    let [id, value, ttl] = Arg::of(&write);
-                    let args = [id, Arg::Bytes(&expected), value, ttl];
-                    let result = connection.run(&sql, &args).await;
-                    connection.give_back_after(&result);
-                    result.map(|reply| reply.changed)
-                })
-                .await;
-                if let Some(1..) = D::unless_conflict(&self.table, result)? {
+                let [id, value, ttl] = Arg::of(&write);
+                let query = D::bind(&self.sql.swap, &[id, Arg::Bytes(&expected), value, ttl]);
+                let result = self.run(self.pool.writer().await?, query).await;
+                if let Some(SqlReply { changed: 1.., .. }) =
+                    D::unless_conflict(&self.table, result)?
+                {
                     return Ok(Written::Applied);
                 }
             }
@@ -196,13 +159,39 @@ impl<D: Dialect> SqlRecords<D> {
         }
     }
 
+    /// Runs one statement, and gives the connection back even if the caller leaves.
+    async fn run(&self, mut connection: Borrowed<D>, query: Query<D>) -> sqlx::Result<SqlReply> {
+        let pool = Arc::clone(&self.pool);
+        finish(async move {
+            let result = connection.run_query(query).await;
+            pool.give_back(connection, &result);
+            result
+        })
+        .await
+    }
+
+    pub(super) fn completion(&self, claimed: &Bytes, done: Write) -> CompletionStatement {
+        let (ttl, slack, mut last) = (ttl(&done), millis(done.slack), self.last_completion.lock());
+        last.take_if(|last| (last.0, last.1) != (ttl, slack));
+        let (.., prepared) =
+            last.get_or_insert_with(|| (ttl, slack, D::completion(&self.table, ttl, slack).into()));
+        let id = Bytes::from_owner(*done.id.as_bytes());
+        let head = claimed.slice(..HEAD_LENGTH.min(claimed.len()));
+        CompletionStatement {
+            prepared: Arc::clone(prepared),
+            parameters: [id.clone(), id, head, done.value],
+            placeholders: D::PLACEHOLDERS,
+            literal: D::literal,
+        }
+    }
+
     pub(super) async fn scan(self: &Arc<Self>, scan: Scan) -> Result<Page, StoreError> {
         let first = PageSizer::first_id(&scan)?;
         let (mut connection, this) = (self.pool.reader().await?, Arc::clone(self));
         let result = self.scanner.page(|rows| {
             finish(async move {
                 let result = examine(&mut connection, &this.sql, first, rows).await;
-                connection.give_back_after(&result);
+                this.pool.give_back(connection, &result);
                 result
             })
         });

@@ -6,11 +6,12 @@ use sqlx::{Executor, SqlStr, Sqlite, SqliteConnection};
 use sqlx_core::transaction::TransactionManager;
 
 use super::dialect::{Commits, Dialect, HEAD_LENGTH, Statements, settled};
-use super::driver::{SqlDriver, driver, statement};
+use super::driver::{Arg, Query, SqlDriver, driver, statement};
 use super::failure::Fault;
 use super::store::sql_store;
 use super::table::TableName;
 use super::transaction::{CommitHalt, HeldRow, Transacting, Undone};
+use crate::RecordId;
 use crate::store::Write;
 
 sql_store! {
@@ -36,7 +37,6 @@ impl Dialect for Sqlite {
 
     fn statements(table: &TableName) -> Statements {
         let left = format!("expires_at - {NOW}");
-        let insert = format!(r#"INSERT INTO "{table}" (id, value, expires_at)"#);
         let update = |value: &str, ttl: &str, condition: &str| {
             statement(format!(
                 r#"UPDATE "{table}" SET value = {value}, expires_at = {NOW} + {ttl}
@@ -47,10 +47,9 @@ impl Dialect for Sqlite {
         Statements {
             read: statement(format!(r#"SELECT value, {left} FROM "{table}" WHERE id = ?1"#)),
             read_unlocked: None,
-            insert: statement(format!("{insert} VALUES (?1, ?2, {NOW} + ?3)")),
-            insert_several: Vec::new(),
-            read_several: Vec::new(),
-            insert_nothing: statement(format!("{insert} SELECT '', '', 0 WHERE false")),
+            insert_nothing: statement(format!(
+                r#"INSERT INTO "{table}" (id, value, expires_at) SELECT '', '', 0 WHERE false"#
+            )),
             revive: update("?2", "?3", &format!("id = ?1 AND expires_at <= {NOW}")),
             swap: update("?3", "?4", &format!("id = ?1 AND value = ?2 AND expires_at > {NOW}")),
             purge: statement(format!(
@@ -73,8 +72,21 @@ impl Dialect for Sqlite {
         }
     }
 
+    fn read(table: &TableName, ids: &[RecordId]) -> Query<Self> {
+        let list = vec!["?"; ids.len()].join(", ");
+        let sql =
+            format!(r#"SELECT id, value, expires_at - {NOW} FROM "{table}" WHERE id IN ({list})"#);
+        Self::bind(&statement(sql), &Vec::from_iter(ids.iter().map(Arg::id)))
+    }
+
+    fn insert(table: &TableName, writes: &[Write], _: &[RecordId]) -> Query<Self> {
+        let rows = vec![format!("(?, ?, {NOW} + ?)"); writes.len()].join(", ");
+        let sql = format!(r#"INSERT INTO "{table}" (id, value, expires_at) VALUES {rows}"#);
+        Self::bind(&statement(sql), &Vec::from_iter(writes.iter().flat_map(Arg::of)))
+    }
+
     /// Without the claim, the subquery gives a null, which the table does not accept.
-    fn completion(table: &TableName, ttl: i64) -> String {
+    fn completion(table: &TableName, ttl: i64, _slack: u64) -> String {
         format!(
             r#"REPLACE INTO "{table}" (id, value, expires_at) VALUES (?1, (SELECT ?4 FROM "{table}"
             WHERE id = ?2 AND substr(value, 1, {HEAD_LENGTH}) = ?3), {NOW} + {ttl})"#

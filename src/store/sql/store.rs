@@ -15,7 +15,7 @@ macro_rules! sql_store {
 
             use bytes::Bytes;
             use $crate::RecordId;
-            use $crate::store::sql::dialect::{Dialect, completion};
+            use $crate::store::sql::dialect::Dialect;
             use $crate::store::sql::pool::SharedPool;
             use $crate::store::sql::records::SqlRecords;
             use $crate::store::sql::table::{TableName, TableNameError};
@@ -90,7 +90,7 @@ macro_rules! sql_store {
                     claimed: Bytes,
                     done: Write,
                 ) -> Result<CompletionStatement, StoreError> {
-                    Ok(completion::<$database>(&self.0.table, &claimed, done))
+                    Ok(self.0.completion(&claimed, done))
                 }
 
                 fn announce(&self, id: RecordId) -> Option<Box<dyn Send>> {

@@ -18,7 +18,7 @@ use tokio::time::timeout;
 
 use super::acquire::finish;
 use super::dialect::Dialect;
-use super::driver::{Arg, Pending, Query, SqlDriver};
+use super::driver::{Arg, Pending, SqlDriver};
 use super::failure::{Fault, TRANSACTION_GONE};
 use super::pool::{Borrowed, OpenRecord};
 use super::records::{Backoff, SqlRecords};
@@ -111,9 +111,9 @@ impl HeldRow {
         write: &Write,
     ) -> sqlx::Result<bool> {
         let [id, value, ttl] = Arg::of(write);
-        let args = [value, ttl, id, Arg::Bytes(expected)];
-        let query = Query { sql, args: &args, is_kept: self.keeps_statements };
-        Ok(D::run(connection, query).await?.changed > 0)
+        let query = D::bind(sql, &[value, ttl, id, Arg::Bytes(expected)]);
+        let reply = D::run(connection, query, self.keeps_statements).await?;
+        Ok(reply.changed > 0 && reply.rows.iter().all(|row| !row.id.is_empty()))
     }
 }
 
