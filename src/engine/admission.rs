@@ -210,6 +210,19 @@ mod tests {
     }
 
     #[test]
+    fn those_who_wait_enter_together_once_half_the_passes_are_back() {
+        let gate = Gate::new(4);
+        let [first, second, _third, _fourth] = [(); 4].map(|()| gate.reenter());
+        let mut early = queued(&gate);
+        drop(first);
+        assert!((&mut early).now_or_never().is_none());
+        let [late, mut last] = [(); 2].map(|()| queued(&gate));
+        drop(second);
+        let _group = [early, late].map(admitted);
+        assert!((&mut last).now_or_never().is_none());
+    }
+
+    #[test]
     fn a_full_queue_refuses() {
         let gate = Gate::new(0);
         let _waiting = Vec::from_iter((0..MAX_WAITING).map(|_| queued(&gate)));

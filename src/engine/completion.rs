@@ -42,27 +42,20 @@ pub(crate) fn statement(
     transactor.completion(claimed, done).map_err(NoStatement::Store)
 }
 
-/// How such a run has ended.
-pub(super) enum Concluded {
-    /// The statement was committed, and the work has given the answer that it recorded.
-    AsRecorded,
-    /// Nothing was committed, and the work's own result stands.
-    AsReported(Ending),
-    /// The caller must hear this instead of the work's result.
-    Overruled(Verdict),
-}
-
-/// Finds out whether the statement was committed, and shuts it out if it was not. Also gives what
-/// the record was found to hold.
-pub(super) async fn conclude(lease: &Arc<Lease>, report: Report) -> (Concluded, Option<Settled>) {
+/// Finds out whether the statement was committed, and shuts it out if it was not. Gives the ending
+/// if the work's own result stands, or else what its caller must hear, and what the record held.
+pub(super) async fn conclude(
+    lease: &Arc<Lease>,
+    report: Report,
+) -> (Result<Ending, Verdict>, Option<Settled>) {
     let has_statement = lease.has(Signal::CommitUnanswered);
     // Nearly always the commit has landed, and a read is cheaper than the swap that would show it.
     if has_statement && let Some(recorded) = recorded(lease).await {
         lease.stop_renewing();
         lease.wake_waiters();
         let concluded = match is_same_answer(lease, &report, &recorded) {
-            true => Concluded::AsRecorded,
-            false => Concluded::Overruled(Verdict::Done(recorded)),
+            true => Ok(Ending::Done(Answer::default())),
+            false => Err(Verdict::Done(recorded)),
         };
         return (concluded, Some(Settled::DoneEarlier));
     }
@@ -97,7 +90,7 @@ pub(super) async fn conclude(lease: &Arc<Lease>, report: Report) -> (Concluded, 
             overruled
         }
     };
-    (verdict.map_or(Concluded::AsReported(as_reported), Concluded::Overruled), settled)
+    (verdict.map_or(Ok(as_reported), Err), settled)
 }
 
 /// The answer that this run has committed, if the store can show it now.

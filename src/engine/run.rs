@@ -12,7 +12,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use pin_project_lite::pin_project;
 
-use super::completion::{self, Concluded};
+use super::completion;
 use super::context::{Context, Outer};
 use super::lease::{Lease, LockShare, Sharer, Signal, release};
 use super::machine::{Answer, Ending, Event, Keep, Report, Ruling, Settled, Verdict};
@@ -124,8 +124,8 @@ impl Run {
     }
 
     /// The only way to end a run. It goes on in the background if the store fails.
+    #[expect(clippy::manual_async_fn, reason = "its future would hold the arguments twice")]
     pub(crate) fn finish(mut self, report: Report) -> impl Future<Output = Finish> {
-        // Not an `async fn`, whose future would hold the arguments twice.
         async move {
             let (lease, ruling) = (Arc::clone(self.lease()), report.ruling);
             // A lock is renewed until its last share ends.
@@ -193,15 +193,11 @@ impl Run {
         let (lease, cookies) = (&self.context.lease, std::mem::take(&mut report.answer.cookies));
         self.context.transaction.iter().for_each(RunTransaction::abandon);
         let (concluded, settled) = completion::conclude(lease, report).await;
-        if matches!(concluded, Concluded::AsRecorded) && !cookies.is_empty() {
+        if concluded.is_ok() && settled == Some(Settled::DoneEarlier) && !cookies.is_empty() {
             put_aside(lease, cookies).await;
         }
         release(lease.take_locks(), lease.may_have_committed(settled)).await;
-        match concluded {
-            Concluded::AsRecorded => Finish::Done,
-            Concluded::AsReported(ending) => self.finish_of(&ending),
-            Concluded::Overruled(verdict) => Finish::Overruled(verdict),
-        }
+        concluded.map_or_else(Finish::Overruled, |ending| self.finish_of(&ending))
     }
 
     /// For a lock inside a submit, it is the submit that an unknown ending leaves in doubt.

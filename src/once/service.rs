@@ -70,6 +70,7 @@ where
         let mut handler = Handler::take(&mut self.inner);
         ResponseFuture::guarded("once", &options.setup.shared, |caller| async move {
             let (settings, trace) = (&layer.options.http, &caller.trace);
+            // Each stage has a box of its own. Allocators are far slower above a kilobyte.
             let rest: BoxFuture<'_, _> =
                 match decide(&layer, &caller, &mut handler, &head, body).await {
                     Ok(Decision::Run(run, keep, body)) => {

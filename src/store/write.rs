@@ -32,6 +32,10 @@ pub struct Write {
     /// The value may be cut to this length when room is short, which drops a stored response.
     pub(crate) brief: usize,
     /// The record may keep the expiry that it has, if that is later by no more than this.
+    #[cfg_attr(
+        not(any(feature = "mysql", feature = "postgres", feature = "sqlite")),
+        expect(dead_code)
+    )]
     pub(crate) slack: Duration,
 }
 

@@ -13,12 +13,14 @@ use http::StatusCode;
 use sqlx::{AssertSqlSafe, Executor, Pool};
 use tokio::time::sleep;
 use tower::ServiceExt;
+use tower_once::store::Store;
 use tower_once::{
     Attempt, BoxError, Completion, CompletionError, Identity, JobError, Jobs, LockLayer, Outcome,
     Scope, Tx, TxError,
 };
 
 use super::ledger::{Gate, Ledger, PAST_THE_LEASE, STORE_TIMEOUT, book, once};
+use super::stores::HOUR;
 use super::{Db, SqlStore};
 use crate::client::{retry, submit};
 
@@ -38,6 +40,7 @@ scenarios!(
     a_layer_that_is_not_transactional_gives_no_completion,
     a_response_that_is_too_long_is_not_stored,
     a_double_click_gets_the_cookie,
+    each_layer_of_a_store_gives_its_own_retention,
     a_job_completes_with_its_value,
     an_encrypted_record_is_completed,
 );
@@ -415,6 +418,31 @@ async fn a_double_click_gets_the_cookie() {
 
 pub fn jobs(store: &SqlStore) -> Jobs {
     Jobs::builder(store.clone()).transactional().store_timeout(STORE_TIMEOUT).build().unwrap()
+}
+
+/// A keyless record's age is worked out from its expiry, so it must not keep that of its claim.
+async fn each_layer_of_a_store_gives_its_own_retention() {
+    let ledger = Ledger::new(2).await;
+    let keyed = |retention| (once(&ledger.store).retention(retention), retention, retention / 1000);
+    let keyless = once(&ledger.store).identity(Identity::Content).window(3 * HOUR);
+    for (builder, retention, slack) in
+        [keyed(HOUR), keyed(2 * HOUR), (keyless, 3 * HOUR, Duration::ZERO)]
+    {
+        let id = Arc::new(Mutex::new(None));
+        let noted = Arc::clone(&id);
+        let app = routes(ledger.database.pool(1), move |call| {
+            *noted.lock().unwrap() = Some(call.attempt.record_id());
+            call.book()
+        });
+        let key = retention.as_secs().to_string();
+        submit(&app.layer(builder.build().unwrap()), &key).await.assert_booked(&key);
+        let id = id.lock().unwrap().unwrap();
+        let left = ledger.store.read(id).await.unwrap().unwrap().ttl;
+        assert!(
+            (retention - HOUR / 2..=retention + slack).contains(&left),
+            "{left:?} of {retention:?}"
+        );
+    }
 }
 
 async fn a_job_completes_with_its_value() {

@@ -8,15 +8,18 @@ use sqlx::Pool;
 use sqlx::pool::{PoolConnection, PoolOptions};
 use tokio::runtime::Builder;
 use tokio::task::{spawn_blocking, yield_now};
+use tower_once::store::{Store, Written};
 
 use super::ledger::{Gate, Ledger, just_book, once, routes};
 use super::sharing::before_booking;
+use super::stores::{HOUR, claim};
 use super::{CLAIM_TRIPS, Db, SqlStore, TRANSACTION_TRIPS};
 use crate::client::{retry, submit};
 use crate::tap::Tap;
 
 scenarios!(
     the_claim_hands_its_connection_on_to_the_transaction,
+    calls_in_a_row_share_a_connection_and_give_it_back_in_time,
     a_request_makes_its_round_trips_and_binds_every_value,
     claims_that_are_ready_together_share_a_statement,
     each_claim_in_a_batch_gets_its_own_answer,
@@ -60,6 +63,34 @@ async fn the_claim_hands_its_connection_on_to_the_transaction() {
     .await;
     // The first request opens the connection, and each of the others borrows it once.
     assert_eq!(loans.load(SeqCst), 49);
+}
+
+async fn calls_in_a_row_share_a_connection_and_give_it_back_in_time() {
+    let ledger = Ledger::new(1).await;
+    ledger.store.insert(claim(0, HOUR)).await.unwrap();
+    let tap = Tap::before(&ledger.database.url).await;
+    let (trips, swaps_before_the_application) = frozen(async move || {
+        let (pool, swaps) = (pool_of_one(&tap), AtomicUsize::new(0));
+        let store = SqlStore::new(pool.clone());
+        let swap = async || {
+            let same = claim(0, HOUR);
+            assert_eq!(store.swap(same.value.clone(), same).await.unwrap(), Written::Applied);
+            swaps.fetch_add(1, SeqCst);
+        };
+        swap().await;
+        tap.take_sent();
+        let swapping = async {
+            for _ in 0..100 {
+                swap().await;
+            }
+        };
+        let application = async { pool.acquire().await.map(|_| swaps.load(SeqCst)).unwrap() };
+        let ((), waited) = tokio::join!(biased; swapping, application);
+        (tap.take_sent().len(), waited)
+    })
+    .await;
+    assert!(trips < 120, "{trips} round trips");
+    assert!(swaps_before_the_application <= 32, "{swaps_before_the_application}");
 }
 
 fn pool_of_one(tap: &Tap) -> Pool<Db> {

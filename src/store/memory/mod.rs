@@ -74,11 +74,21 @@ impl MemoryStore {
     }
 
     /// Writes if the live value is `expected`, where `None` stands for an absent record.
-    fn write_if(&self, expected: Option<&Bytes>, mut write: Write) -> Result<Written, StoreError> {
-        let records = &self.0;
-        if expected.is_none() || write.is_claim {
-            records.sweeper.ensure_running(|| sweep_while_in_use(Arc::downgrade(records)));
+    fn write_if(&self, expected: Option<&Bytes>, write: Write) -> Result<Written, StoreError> {
+        let may_add = expected.is_none() || write.is_claim;
+        let written = self.make_room_and_write(expected, write);
+        if may_add && !matches!(written, Ok(Written::Found(_))) {
+            self.0.sweeper.ensure_running(|| sweep_while_in_use(Arc::downgrade(&self.0)));
         }
+        written
+    }
+
+    fn make_room_and_write(
+        &self,
+        expected: Option<&Bytes>,
+        mut write: Write,
+    ) -> Result<Written, StoreError> {
+        let records = &self.0;
         let claim_limit = records.max_bytes - records.max_bytes / 8;
         for _ in 0..MAX_DISPLACED {
             match records.write_within(claim_limit, expected, write) {
@@ -130,7 +140,7 @@ impl Shards {
         let mut shard = self.shards[index].lock();
         let now = self.now();
         let old = shard.get(write.id);
-        let live = old.filter(|slot| slot.expiry > now).map(|slot| &slot.value);
+        let live = old.filter(|slot| slot.expiry > now).map(Slot::value);
         if live != expected {
             return Ok(live.cloned().map_or(Written::Absent, Written::Found));
         }
@@ -181,7 +191,7 @@ impl Shards {
         let removed = shard.remove_expired(self.now(), SWEEP_BATCH);
         self.note_rank(index, &shard);
         drop(shard);
-        self.used_bytes.fetch_sub(removed.iter().map(|slot| slot.cost()).sum(), Relaxed);
+        self.used_bytes.fetch_sub(removed.iter().map(Slot::cost).sum(), Relaxed);
         removed.len() == SWEEP_BATCH
     }
 
@@ -197,8 +207,8 @@ impl Shards {
         };
         let shard = self.shards[usize::from(index)].lock();
         let now = self.now();
-        let wanted = shard.iter().filter(|slot| scan.wants(&slot.value));
-        let records = wanted.filter_map(|slot| Some((slot.id, entry(slot, now)?))).collect();
+        let wanted = shard.iter().filter(|slot| scan.wants(slot.value()));
+        let records = wanted.filter_map(|slot| Some((slot.id(), entry(slot, now)?))).collect();
         Ok(Page::new(records, index.checked_add(1).map(|next| Bytes::from(vec![next]))))
     }
 }
@@ -206,7 +216,7 @@ impl Shards {
 /// `None` if the record has expired.
 fn entry(slot: &Slot, now: u64) -> Option<Entry> {
     let left = slot.expiry.checked_sub(now).filter(|left| *left > 0)?;
-    Some(Entry::new(slot.value.clone(), Duration::from_millis(left)))
+    Some(Entry::new(slot.value().clone(), Duration::from_millis(left)))
 }
 
 async fn sweep_while_in_use(records: Weak<Shards>) {

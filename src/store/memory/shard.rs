@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 
 use bytes::Bytes;
+use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
 use crate::RecordId;
@@ -15,19 +16,27 @@ const RECORD_OVERHEAD: usize = 176;
 const LARGE: usize = 1024;
 
 pub(super) struct Slot {
-    pub(super) id: RecordId,
-    pub(super) value: Bytes,
+    /// Boxed, so that the table is small enough to stay in the cache, and quick to sweep.
+    record: Box<(RecordId, Bytes)>,
     /// Milliseconds after the store's epoch.
     pub(super) expiry: u64,
 }
 
 impl Slot {
+    pub(super) fn id(&self) -> RecordId {
+        self.record.0
+    }
+
+    pub(super) fn value(&self) -> &Bytes {
+        &self.record.1
+    }
+
     pub(super) fn cost(&self) -> usize {
-        cost(&self.value)
+        cost(self.value())
     }
 
     fn rank(&self) -> Rank {
-        Rank::new(&self.value, self.expiry)
+        Rank::new(self.value(), self.expiry)
     }
 }
 
@@ -61,12 +70,19 @@ fn has_large_response(write: &Write) -> bool {
     write.value.len().saturating_sub(write.brief) >= LARGE
 }
 
+/// The records with a large response, and the length to which each may be cut.
+type LargeResponses = BTreeMap<(Rank, RecordId), usize>;
+
+fn unrank(large: &mut LargeResponses, slot: &Slot) {
+    if slot.value().len() >= LARGE {
+        large.remove(&(slot.rank(), slot.id()));
+    }
+}
+
 pub(super) struct Shard {
-    /// Boxed, so that the table is small enough to stay in the cache.
-    slots: HashTable<Box<Slot>>,
-    hasher: foldhash::fast::RandomState,
-    /// The records with a large response, and the length to which each may be cut.
-    large: BTreeMap<(Rank, RecordId), usize>,
+    slots: HashTable<Slot>,
+    hasher: RandomState,
+    large: LargeResponses,
     /// No record expires before this, so until then a sweep has nothing to do.
     first_expiry: u64,
 }
@@ -75,7 +91,7 @@ impl Default for Shard {
     fn default() -> Self {
         Self {
             slots: HashTable::new(),
-            hasher: Default::default(),
+            hasher: RandomState::default(),
             large: BTreeMap::new(),
             first_expiry: u64::MAX,
         }
@@ -85,11 +101,11 @@ impl Default for Shard {
 impl Shard {
     /// It may have expired.
     pub(super) fn get(&self, id: RecordId) -> Option<&Slot> {
-        self.slots.find(self.hasher.hash_one(id), |slot| slot.id == id).map(|slot| &**slot)
+        self.slots.find(self.hasher.hash_one(id), |slot| slot.id() == id)
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Slot> {
-        self.slots.iter().map(|slot| &**slot)
+        self.slots.iter()
     }
 
     pub(super) fn first_expiry(&self) -> u64 {
@@ -103,12 +119,12 @@ impl Shard {
     pub(super) fn put(&mut self, write: Write, expiry: u64) {
         let rank = has_large_response(&write).then(|| Rank::new(&write.value, expiry));
         let (id, hash) = (write.id, |id| self.hasher.hash_one(id));
-        let new = Slot { id, value: write.value, expiry };
-        if let Some(slot) = self.slots.find_mut(hash(id), |slot| slot.id == id) {
-            let old = std::mem::replace(&mut **slot, new);
-            self.unrank(id, &old);
+        if let Some(slot) = self.slots.find_mut(hash(id), |slot| slot.id() == id) {
+            unrank(&mut self.large, slot);
+            (slot.record.1, slot.expiry) = (write.value, expiry);
         } else {
-            self.slots.insert_unique(hash(id), Box::new(new), |slot| hash(slot.id));
+            let slot = Slot { record: Box::new((id, write.value)), expiry };
+            self.slots.insert_unique(hash(id), slot, |slot| hash(slot.id()));
         }
         if let Some(rank) = rank {
             self.large.insert((rank, write.id), write.brief);
@@ -117,15 +133,8 @@ impl Shard {
     }
 
     pub(super) fn remove(&mut self, id: RecordId) {
-        if let Ok(found) = self.slots.find_entry(self.hasher.hash_one(id), |slot| slot.id == id) {
-            let (old, _) = found.remove();
-            self.unrank(id, &old);
-        }
-    }
-
-    fn unrank(&mut self, id: RecordId, old: &Slot) {
-        if old.value.len() >= LARGE {
-            self.large.remove(&(old.rank(), id));
+        if let Ok(found) = self.slots.find_entry(self.hasher.hash_one(id), |slot| slot.id() == id) {
+            unrank(&mut self.large, &found.remove().0);
         }
     }
 
@@ -134,15 +143,15 @@ impl Shard {
     pub(super) fn drop_response(&mut self, lowest: Rank) -> Option<(RecordId, usize)> {
         let highest = self.large.last_entry().filter(|highest| highest.key().0 >= lowest)?;
         let ((_, id), brief) = highest.remove_entry();
-        let slot = self.slots.find_mut(self.hasher.hash_one(id), |slot| slot.id == id)?;
+        let slot = self.slots.find_mut(self.hasher.hash_one(id), |slot| slot.id() == id)?;
         // A copy, since a slice would keep the whole allocation.
-        let kept = Bytes::copy_from_slice(slot.value.get(..brief)?);
-        let whole = std::mem::replace(&mut slot.value, kept);
+        let kept = Bytes::copy_from_slice(slot.value().get(..brief)?);
+        let whole = std::mem::replace(&mut slot.record.1, kept);
         Some((id, whole.len() - brief))
     }
 
     /// Returns what it removed, so that the values can be freed after the shard is unlocked.
-    pub(super) fn remove_expired(&mut self, now: u64, at_most: usize) -> Vec<Box<Slot>> {
+    pub(super) fn remove_expired(&mut self, now: u64, at_most: usize) -> Vec<Slot> {
         if now < self.first_expiry {
             return Vec::new();
         }
@@ -155,12 +164,12 @@ impl Shard {
         });
         let removed: Vec<_> = expired.take(at_most).collect();
         for slot in &removed {
-            self.unrank(slot.id, slot);
+            unrank(&mut self.large, slot);
         }
         if removed.len() < at_most {
             self.first_expiry = first_expiry;
             if self.slots.len() < self.slots.capacity() / 4 {
-                self.slots.shrink_to_fit(|slot| self.hasher.hash_one(slot.id));
+                self.slots.shrink_to_fit(|slot| self.hasher.hash_one(slot.id()));
             }
         }
         removed
