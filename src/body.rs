@@ -132,6 +132,15 @@ impl Chunks {
         self.only.len() + self.joined.len()
     }
 
+    /// How many bytes can be joined with no new allocation.
+    pub(crate) fn capacity(&self) -> usize {
+        self.joined.capacity()
+    }
+
+    pub(crate) fn grow_to(&mut self, capacity: usize) {
+        self.joined.reserve_exact(capacity.saturating_sub(self.joined.len()));
+    }
+
     pub(crate) fn push(&mut self, chunk: Bytes) {
         if self.len() == 0 {
             self.only = chunk;

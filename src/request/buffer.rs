@@ -3,6 +3,9 @@
 use std::future::poll_fn;
 use std::io;
 use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,7 +13,7 @@ use http::HeaderMap;
 use http::header::CONTENT_LENGTH;
 use http_body_util::{BodyExt, Empty};
 
-use super::budget::{Budget, Share};
+use crate::body::Chunks;
 use crate::deadline::Deadline;
 use crate::response::{Rejection, RejectionKind, grpc};
 use crate::{Body, BoxError};
@@ -62,38 +65,33 @@ where
     }
 }
 
-/// Joins a body's chunks. A single chunk, the usual case, is not copied.
 #[derive(Default)]
 struct Buffer {
-    only: Bytes,
-    joined: Vec<u8>,
+    chunks: Chunks,
     share: Option<Share>,
 }
 
 impl Buffer {
     fn push(&mut self, chunk: Bytes, declared: usize, bounds: &Bounds) -> Result<(), Rejection> {
-        let held = self.only.len() + self.joined.len();
+        let held = self.chunks.len();
         if chunk.len() > bounds.max_length - held {
             return Err(too_large());
         }
         let length = held + chunk.len();
         if held == 0 {
-            self.only = chunk;
-            return bounds.budget.cover(&mut self.share, length, bounds.max_buffered);
-        }
-        if length > self.joined.capacity() {
+            bounds.budget.cover(&mut self.share, length, bounds.max_buffered)?;
+        } else if length > self.chunks.capacity() {
             let most = if length <= declared { declared } else { bounds.max_length };
             let capacity = held.saturating_mul(2).clamp(length, most);
             bounds.budget.cover(&mut self.share, capacity, bounds.max_buffered)?;
-            self.joined.reserve_exact(capacity - self.joined.len());
+            self.chunks.grow_to(capacity);
         }
-        self.joined.extend_from_slice(&std::mem::take(&mut self.only));
-        self.joined.extend_from_slice(&chunk);
+        self.chunks.push(chunk);
         Ok(())
     }
 
-    fn finish<B>(self, trailers: Option<HeaderMap>) -> (Bytes, Body<B>) {
-        let data = if self.joined.is_empty() { self.only } else { self.joined.into() };
+    fn finish<B>(mut self, trailers: Option<HeaderMap>) -> (Bytes, Body<B>) {
+        let data = self.chunks.take();
         let Some(share) = self.share else {
             return (data.clone(), Body::buffered(data, trailers));
         };
@@ -104,6 +102,60 @@ impl Buffer {
         });
         (data, Body::streamed(body))
     }
+}
+
+/// A body up to this size is not counted, so that large uploads cannot crowd small requests out.
+/// Its connection takes about as much anyway.
+const UNCOUNTED: usize = 16 << 10;
+
+/// The bytes of request bodies that a layer, and those built from it, hold now.
+#[derive(Clone, Default)]
+pub(crate) struct Budget(Arc<AtomicUsize>);
+
+/// One body's part of the budget, until this is dropped.
+struct Share {
+    budget: Budget,
+    bytes: usize,
+}
+
+impl Budget {
+    /// Refuses early a body that would not fit now. It takes nothing, or a client could use the
+    /// budget up by only declaring lengths.
+    fn expect(&self, bytes: usize, limit: usize) -> Result<(), Rejection> {
+        let fits = bytes <= UNCOUNTED || bytes <= limit.saturating_sub(self.0.load(Relaxed));
+        if fits { Ok(()) } else { Err(spent()) }
+    }
+
+    /// Makes `share` cover `bytes`.
+    fn cover(
+        &self,
+        share: &mut Option<Share>,
+        bytes: usize,
+        limit: usize,
+    ) -> Result<(), Rejection> {
+        if bytes <= UNCOUNTED {
+            return Ok(());
+        }
+        let share = share.get_or_insert_with(|| Share { budget: self.clone(), bytes: 0 });
+        let more = bytes.saturating_sub(share.bytes);
+        let add = |used: usize| used.checked_add(more).filter(|used| *used <= limit);
+        self.0.fetch_update(Relaxed, Relaxed, add).map_err(|_| spent())?;
+        share.bytes += more;
+        Ok(())
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.budget.0.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+/// Its code is one that every client of the layer already retries.
+fn spent() -> Rejection {
+    tracing::warn!("refused a request, since the bodies being read fill `max_buffered_bodies`");
+    let detail = "The server is receiving too many large requests. Send this one again shortly.";
+    Rejection::new(RejectionKind::StoreUnavailable, detail)
 }
 
 fn too_large() -> Rejection {

@@ -1,6 +1,5 @@
 //! What makes two requests the same: whose they are, their key, and what they carry.
 
-mod budget;
 pub(crate) mod buffer;
 pub(crate) mod host;
 pub(crate) mod key;
@@ -11,7 +10,7 @@ mod scope;
 
 use http::request::Parts;
 
-pub(crate) use self::budget::Budget;
+pub(crate) use self::buffer::Budget;
 pub(crate) use self::only::{Ambiguous, only};
 pub use self::scope::Scope;
 pub(crate) use self::scope::User;

@@ -1,20 +1,17 @@
 //! Whose request it is.
 
-mod source;
-mod user;
-
+use std::borrow::Cow;
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
 use http::HeaderName;
+use http::header::{COOKIE, HOST};
 use http::request::Parts;
 
-use self::source::{FoundId, Source};
-use self::user::Breadth;
-pub(crate) use self::user::User;
-use super::Ambiguous;
-use crate::ConfigError;
+use super::{Ambiguous, host, only};
+use crate::engine::Kind;
 use crate::response::{Rejection, RejectionKind};
+use crate::{ConfigError, RecordId, digest};
 
 /// Says whose request it is, so that one user never gets another user's stored response.
 ///
@@ -220,5 +217,141 @@ impl fmt::Debug for Scope {
             };
         }
         list.finish()
+    }
+}
+
+type FoundId<'a> = Result<Option<Cow<'a, [u8]>>, Ambiguous>;
+type FindUser = dyn Fn(&Parts) -> Option<String> + Send + Sync;
+
+const EVERYBODY: &[u8] = b"all";
+
+/// A place in a request where an id can be.
+#[derive(Clone)]
+enum Source {
+    Function(Arc<FindUser>),
+    Header(Result<HeaderName, Arc<http::Error>>),
+    Cookie(String),
+    Host,
+    Shared,
+}
+
+impl Source {
+    fn check(&self) -> Result<(), ConfigError> {
+        match self {
+            Self::Header(Err(error)) => {
+                Err(ConfigError::new("scope", "has a bad header name").caused_by(Arc::clone(error)))
+            }
+            // Both kinds of name are HTTP tokens.
+            Self::Cookie(name) => HeaderName::try_from(name).map(drop).map_err(|error| {
+                ConfigError::new("scope", "has a bad cookie name").caused_by(error)
+            }),
+            _ => Ok(()),
+        }
+    }
+
+    fn find<'a>(&self, head: &'a Parts) -> FoundId<'a> {
+        match self {
+            Self::Function(find) => Ok(find(head).map(|id| id.into_bytes().into())),
+            Self::Header(Ok(name)) => only(
+                head.headers.get_all(name).iter().map(|value| value.as_bytes().trim_ascii().into()),
+            ),
+            Self::Header(Err(_)) => Ok(None),
+            Self::Cookie(name) => {
+                // Split as bytes, so that another cookie's bad encoding does not hide this one.
+                let lines = head.headers.get_all(COOKIE).iter();
+                let pairs = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
+                let pairs = pairs.filter_map(|pair| str::from_utf8(pair).ok()?.split_once('='));
+                // Only ASCII space is cut from a name's start, or `__Host-` could be forged.
+                let named = pairs.filter(|(found, _)| found.trim_ascii_start().trim_end() == name);
+                only(named.map(|(_, value)| {
+                    let value = value.trim();
+                    let unquoted = value.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+                    unquoted.unwrap_or(value).as_bytes().into()
+                }))
+            }
+            Self::Host => {
+                // HTTP/2 has it in the URI. With both, there is no telling which the app reads.
+                let in_uri = head.uri.authority().map(|authority| authority.as_str().as_bytes());
+                let in_headers = head.headers.get_all(HOST).iter().map(|value| value.as_bytes());
+                Ok(only(in_uri.into_iter().chain(in_headers).map(host_id))?.flatten())
+            }
+            Self::Shared => Ok(Some(EVERYBODY.into())),
+        }
+    }
+
+    /// What [`find`](Self::find) gives for a request that had the next of `ids` in this place.
+    fn take<'a>(&self, ids: &mut impl Iterator<Item = &'a str>) -> FoundId<'a> {
+        Ok(match self {
+            Self::Shared => Some(EVERYBODY.into()),
+            Self::Host => ids.next().and_then(|id| host_id(id.as_bytes())),
+            _ => ids.next().map(|id| id.as_bytes().into()),
+        })
+    }
+}
+
+/// One spelling. Behind a proxy the scheme is unknown, so both default ports are left out.
+fn host_id<'a>(text: &[u8]) -> Option<Cow<'a, [u8]>> {
+    let (name, port) = host::parse(text)?;
+    let host = match port {
+        None | Some(80 | 443) => name,
+        Some(port) => format!("{name}:{port}"),
+    };
+    Some(host.into_bytes().into())
+}
+
+/// A user that a scope has found.
+pub(crate) struct User<'a> {
+    /// Keeps cookie `42` apart from user `42`.
+    source: Cow<'a, str>,
+    id: Cow<'a, [u8]>,
+    breadth: Breadth,
+}
+
+/// Whom an id stands for.
+#[derive(Clone, Copy, PartialEq)]
+enum Breadth {
+    Person,
+    /// Everybody on one host. Paired with a person, it only says where that person is.
+    Host,
+    /// Everybody, or everybody of the tenant that it is paired with.
+    Crowd,
+}
+
+impl<'a> User<'a> {
+    /// The owner of a job, which has no request.
+    pub(crate) fn of_job(scope: &'a str) -> Self {
+        Self { source: "job".into(), id: scope.as_bytes().into(), breadth: Breadth::Person }
+    }
+
+    /// The user with this id, wherever it came from, as a lock identifies them.
+    pub(crate) fn by_id(id: &'a [u8]) -> Self {
+        Self { source: "id".into(), id: id.into(), breadth: Breadth::Person }
+    }
+
+    /// The id reads `first/second`. The lengths in the source keep any two pairs apart.
+    fn pair(label: &str, first: &Self, second: &Self) -> Self {
+        let lengths = (first.id.len(), first.source.len());
+        let source =
+            format!("{label} {} {} {} {}", lengths.0, lengths.1, first.source, second.source);
+        let breadth = [Breadth::Crowd, Breadth::Person]
+            .into_iter()
+            .find(|breadth| [first.breadth, second.breadth].contains(breadth))
+            .unwrap_or(Breadth::Host);
+        Self { source: source.into(), id: [&*first.id, &*second.id].join(&b'/').into(), breadth }
+    }
+
+    pub(crate) fn id(&self) -> &[u8] {
+        &self.id
+    }
+
+    /// Whether the id is one person's, and not one that strangers share.
+    pub(crate) fn is_person(&self) -> bool {
+        self.breadth == Breadth::Person
+    }
+
+    /// The id of this user's record of one kind, which `identity` tells from the others.
+    pub(crate) fn record_id(&self, namespace: &str, kind: Kind, identity: &[&[u8]]) -> RecordId {
+        let whose = [namespace.as_bytes(), self.source.as_bytes(), &self.id, kind.label()];
+        RecordId::from_bytes(digest::of_fields(whose.into_iter().chain(identity.iter().copied())))
     }
 }
