@@ -150,17 +150,6 @@ impl Remembers {
     }
 }
 
-struct Head {
-    bytes: [u8; MAX_ENCODED],
-    length: usize,
-}
-
-impl AsRef<[u8]> for Head {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes[..self.length]
-    }
-}
-
 impl Record {
     pub(crate) fn submit(&self) -> Option<Submit> {
         match self.state {
@@ -169,27 +158,18 @@ impl Record {
         }
     }
 
-    fn head(&self) -> Head {
-        let mut bytes = [0; MAX_ENCODED];
-        // The buffer always suffices. If it did not, the empty value would read as in doubt.
-        let length =
-            postcard::to_slice(&(FORMAT_VERSION, self), &mut bytes).map_or(0, |head| head.len());
-        Head { bytes, length }
-    }
-
-    pub(crate) fn encode(&self, answer: &[u8]) -> Bytes {
-        if answer.is_empty() {
-            // One allocation, where a vector that is shared takes two.
-            return Bytes::from_owner(self.head());
-        }
-        [self.head().as_ref(), answer].concat().into()
+    pub(crate) fn encode(&self, rest: &[u8]) -> Bytes {
+        self.encode_with(rest.len(), |value| value.extend_from_slice(rest))
     }
 
     /// `append` writes what follows the head, which takes about `room` bytes.
     pub(crate) fn encode_with(&self, room: usize, append: impl FnOnce(&mut Vec<u8>)) -> Bytes {
-        let head = self.head();
-        let mut value = Vec::with_capacity(head.length + room);
-        value.extend_from_slice(head.as_ref());
+        let mut value = Vec::with_capacity(MAX_ENCODED + room);
+        value.resize(MAX_ENCODED, 0);
+        // That always suffices. If it did not, the value would read as in doubt.
+        let head =
+            postcard::to_slice(&(FORMAT_VERSION, self), &mut value).map_or(0, |head| head.len());
+        value.truncate(head);
         append(&mut value);
         value.into()
     }

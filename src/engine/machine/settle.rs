@@ -12,6 +12,7 @@ use crate::engine::terms::{FOREVER, FREE_LIFETIME, Kind, Mode, Terms};
 use crate::format::{Notes, Owner, Preface, Record, Remembers, State, StepState, Submit};
 use crate::store::{Role, Write, Written, millis};
 
+const PREFACE_ROOM: usize = 32;
 /// Outlasts the second in which a repeat gets the cookies, and the polls of one that waits.
 const COOKIES_LIFETIME: Duration = Duration::from_secs(5);
 
@@ -242,11 +243,8 @@ pub(super) fn done(
     retention: Duration,
 ) -> Write {
     let record = Record { owner, state: State::Done { payload } };
-    // With no room to spare, since a store in memory counts a value by its length.
-    let mut start = Vec::new();
-    preface.append_to(&mut start);
-    let value = record.encode_with(start.len() + answer.bytes.len(), |value| {
-        value.extend_from_slice(&start);
+    let value = record.encode_with(PREFACE_ROOM + answer.bytes.len(), |value| {
+        preface.append_to(value);
         value.extend_from_slice(&answer.bytes);
     });
     let mut write = Write::new(id, value, retention);

@@ -140,9 +140,9 @@ impl Shards {
         let mut shard = self.shards[index].lock();
         let now = self.now();
         let old = shard.get(write.id);
-        let live = old.filter(|slot| slot.expiry > now).map(Slot::value);
-        if live != expected {
-            return Ok(live.cloned().map_or(Written::Absent, Written::Found));
+        let live = old.filter(|slot| slot.expiry > now);
+        if live.map(Slot::value) != expected.map(|value| &value[..]) {
+            return Ok(live.map(Slot::share).map_or(Written::Absent, Written::Found));
         }
         let old_cost = old.map_or(0, Slot::cost);
         if write.ttl.is_zero() {
@@ -216,7 +216,7 @@ impl Shards {
 /// `None` if the record has expired.
 fn entry(slot: &Slot, now: u64) -> Option<Entry> {
     let left = slot.expiry.checked_sub(now).filter(|left| *left > 0)?;
-    Some(Entry::new(slot.value().clone(), Duration::from_millis(left)))
+    Some(Entry::new(slot.share(), Duration::from_millis(left)))
 }
 
 async fn sweep_while_in_use(records: Weak<Shards>) {

@@ -2,33 +2,50 @@
 
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
+use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
 use crate::RecordId;
 use crate::store::Write;
 
-/// What a record costs beside its value: its share of a table, and the allocator's overhead.
-const RECORD_OVERHEAD: usize = 176;
+const ID_LENGTH: usize = size_of::<RecordId>();
+/// What a record costs beside its value: its id, its share of a table, and the allocator's overhead.
+const RECORD_OVERHEAD: usize = 128;
 /// A smaller response never gives way: that would free little more than its record still takes.
 const LARGE: usize = 1024;
 
 pub(super) struct Slot {
-    /// Boxed, so that the table is small enough to stay in the cache, and quick to sweep.
-    record: Box<(RecordId, Bytes)>,
+    /// The id and then the value. The table stays small, and a lookup reads one place beside it.
+    record: Arc<[u8]>,
     /// Milliseconds after the store's epoch.
     pub(super) expiry: u64,
 }
 
 impl Slot {
-    pub(super) fn id(&self) -> RecordId {
-        self.record.0
+    fn new(id: RecordId, value: &[u8], expiry: u64) -> Self {
+        let mut record: Arc<[u8]> = std::iter::repeat_n(0, ID_LENGTH + value.len()).collect();
+        let (start, rest) = Arc::make_mut(&mut record).split_at_mut(ID_LENGTH);
+        start.copy_from_slice(id.as_bytes());
+        rest.copy_from_slice(value);
+        Self { record, expiry }
     }
 
-    pub(super) fn value(&self) -> &Bytes {
-        &self.record.1
+    pub(super) fn id(&self) -> RecordId {
+        RecordId::from_bytes(self.record.first_chunk().copied().unwrap_or_default())
+    }
+
+    pub(super) fn value(&self) -> &[u8] {
+        &self.record[ID_LENGTH..]
+    }
+
+    /// The value, with no copy.
+    pub(super) fn share(&self) -> Bytes {
+        let mut bytes = Bytes::from_owner(Arc::clone(&self.record));
+        bytes.advance(ID_LENGTH);
+        bytes
     }
 
     pub(super) fn cost(&self) -> usize {
@@ -40,7 +57,7 @@ impl Slot {
     }
 }
 
-pub(super) fn cost(value: &Bytes) -> usize {
+pub(super) fn cost(value: &[u8]) -> usize {
     value.len() + RECORD_OVERHEAD
 }
 
@@ -53,7 +70,7 @@ impl Rank {
     pub(super) const NONE: Self = Self(0);
     const EXPIRY_BITS: u32 = 56;
 
-    fn new(value: &Bytes, expiry: u64) -> Self {
+    fn new(value: &[u8], expiry: u64) -> Self {
         let size = u64::from(value.len().max(LARGE).ilog2());
         let soonness = ((1_u64 << Self::EXPIRY_BITS) - 1).saturating_sub(expiry);
         Self(size << Self::EXPIRY_BITS | soonness)
@@ -61,7 +78,7 @@ impl Rank {
 
     /// The lowest rank that gives way to `write`. No response does so for a far larger one.
     pub(super) fn displaced_by(write: &Write) -> Self {
-        let response = if has_large_response(write) { &write.value } else { &Bytes::new() };
+        let response = if has_large_response(write) { &write.value[..] } else { &[] };
         Self::new(response, u64::MAX)
     }
 }
@@ -121,9 +138,9 @@ impl Shard {
         let (id, hash) = (write.id, |id| self.hasher.hash_one(id));
         if let Some(slot) = self.slots.find_mut(hash(id), |slot| slot.id() == id) {
             unrank(&mut self.large, slot);
-            (slot.record.1, slot.expiry) = (write.value, expiry);
+            *slot = Slot::new(id, &write.value, expiry);
         } else {
-            let slot = Slot { record: Box::new((id, write.value)), expiry };
+            let slot = Slot::new(id, &write.value, expiry);
             self.slots.insert_unique(hash(id), slot, |slot| hash(slot.id()));
         }
         if let Some(rank) = rank {
@@ -144,10 +161,9 @@ impl Shard {
         let highest = self.large.last_entry().filter(|highest| highest.key().0 >= lowest)?;
         let ((_, id), brief) = highest.remove_entry();
         let slot = self.slots.find_mut(self.hasher.hash_one(id), |slot| slot.id() == id)?;
-        // A copy, since a slice would keep the whole allocation.
-        let kept = Bytes::copy_from_slice(slot.value().get(..brief)?);
-        let whole = std::mem::replace(&mut slot.record.1, kept);
-        Some((id, whole.len() - brief))
+        let freed = slot.value().len().checked_sub(brief)?;
+        *slot = Slot::new(id, slot.value().get(..brief)?, slot.expiry);
+        Some((id, freed))
     }
 
     /// Returns what it removed, so that the values can be freed after the shard is unlocked.
